@@ -1,0 +1,44 @@
+"""Mendelian randomization in PyTorch: batched, differentiable, on CPU or GPU."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from torchmr import simulate as simulate
+    from torchmr.data.pairs import Pairs as Pairs
+    from torchmr.data.pairs import read_pairs as read_pairs
+    from torchmr.data.result import Result as Result
+    from torchmr.data.status import Status as Status
+    from torchmr.data.table import TableError as TableError
+    from torchmr.methods.base import Method as Method
+    from torchmr.methods.ivw import IVW as IVW
+    from torchmr.methods.pcmr.method import PCMR as PCMR
+    from torchmr.methods.registry import METHODS as METHODS
+    from torchmr.methods.registry import fit as fit
+
+# Names load on first use, so that `torchmr --help` does not wait for torch.
+_HOMES = {
+    "data.pairs": ("Pairs", "read_pairs"),
+    "data.result": ("Result",),
+    "data.status": ("Status",),
+    "data.table": ("TableError",),
+    "methods.base": ("Method",),
+    "methods.registry": ("METHODS", "fit", "IVW", "PCMR"),
+}
+__all__ = ["simulate"]
+__all__ += [name for names in _HOMES.values() for name in names]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "simulate":
+        return importlib.import_module("torchmr.simulate")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"torchmr.{home}"), name)
+    raise AttributeError(f"module 'torchmr' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,5 @@
+import sys
+
+from torchmr.cli import main
+
+sys.exit(main())

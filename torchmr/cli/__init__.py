@@ -1,0 +1,42 @@
+"""The command line. It imports torch only once a command runs, so that help is quick."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from cyclopts import App
+
+from torchmr import __version__
+from torchmr.cli.fit import fit
+from torchmr.cli.simulate import simulate
+
+app = App(
+    name="torchmr",
+    help="Mendelian randomization from GWAS summary statistics.",
+    version=__version__,
+    help_format="plaintext",
+    result_action="return_none",
+)
+app.command(fit)
+app.command(simulate)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command. A wrong call or file gives a one-line message and the exit code 1."""
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            app(arguments)
+            sys.stdout.flush()
+        except BrokenPipeError:  # the reader, such as `head`, has seen enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except (ValueError, OSError) as error:
+            print(f"torchmr: error: {error}", file=sys.stderr)
+            return 1
+    return 0
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"torchmr: warning: {message}", file=sys.stderr)

@@ -1,0 +1,55 @@
+"""What the commands share: `--set`, notes, and safe destinations."""
+
+import inspect
+import json
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+Settings = Annotated[tuple[str, ...], Parameter(name="--set", negative=(), json_list=False)]
+Switch = Annotated[bool, Parameter(negative=())]
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def distribute(
+    settings: Iterable[str], targets: Mapping[str, Callable[..., Any]], reserved: Iterable[str] = ()
+) -> dict[str, dict[str, Any]]:
+    """Give each `[target.]option=value` to the target it names, or to all that have the option."""
+    known = {name: [p for p in inspect.signature(f).parameters if p not in reserved] for name, f in targets.items()}
+    options: dict[str, dict[str, Any]] = {name: {} for name in targets}
+    for setting in settings:
+        key, equals, text = setting.partition("=")
+        target, _, option = key.strip().lower().replace("-", "_").rpartition(".")
+        takers = [name for name in targets if option in known[name] and target in ("", name)]
+        if not (equals and takers):
+            offered = "; ".join(f"{name}: {', '.join(names) or 'none'}" for name, names in known.items())
+            raise ValueError(f"Cannot use --set {setting}. Write OPTION=VALUE, with an option of {offered}.")
+        for name in takers:
+            options[name][option] = _value(text.strip())
+    return options
+
+
+def _value(text: str) -> Any:
+    for parse in (int, float, lambda word: json.loads(word.lower().replace("none", "null"))):
+        try:
+            return parse(text)
+        except ValueError:
+            continue
+    return text
+
+
+def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None], overwrite: bool) -> None:
+    from torchmr.data.export import check_destination
+
+    taken = [path.resolve() for path in inputs if path is not None]
+    for path in filter(None, outputs):
+        if path.resolve() in taken:
+            raise ValueError(f"Cannot write {path}: the command already uses that file. Choose another name.")
+        check_destination(path, overwrite)
+        taken.append(path.resolve())

@@ -1,0 +1,1 @@
+"""Labelled, masked tensors, results, and their table forms."""

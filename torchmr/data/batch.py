@@ -1,0 +1,303 @@
+"""What every kind of summary data shares: a batch of ragged problems that broadcast and carry names."""
+
+import copy
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from torchmr.data.block import Axes, Block, size_groups
+from torchmr.data.labels import Labels
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The layout of data from a table: each pair's variants follow one another, without padding."""
+
+    sizes: Tensor  # [pair]
+    dropped: Tensor  # [pair]; rows of the table that were left out
+    reasons: dict[str, int] = field(default_factory=dict)
+
+    @cached_property
+    def starts(self) -> Tensor:
+        return self.sizes.cumsum(0) - self.sizes
+
+
+class Batch:
+    """Named tensors whose leading axes broadcast to `batch_shape`, and whose other axes are in `AXES`.
+
+    The inputs are kept as given and are cleaned a block at a time, so gradients reach them and a grid is
+    never copied out. Data from a table stay unpadded until a column is asked for as a tensor.
+    """
+
+    AXES: ClassVar[Axes]
+    batch_shape: torch.Size
+    labels: dict[str, Labels]  # exposure and outcome over the batch; snp over the variants too
+    rows: Rows | None = None
+    _padded = True
+
+    def _store(self, values: Mapping[str, Any], labels: Mapping[str, Any]) -> None:
+        given = {name: value for name, value in values.items() if value is not None}
+        devices = {value.device for value in given.values() if isinstance(value, Tensor)}
+        if len(devices) > 1:
+            raise ValueError(f"The inputs are on several devices ({', '.join(sorted(map(str, devices)))}).")
+        _check_indexes(given)
+        device = devices.pop() if devices else CPU
+        self._columns = {name: _as_tensor(name, value, device) for name, value in given.items()}
+        self.labels = {name: Labels.of(value) for name, value in labels.items() if value is not None}
+        self.batch_shape, self.lengths = self._measure()
+
+    def _measure(self) -> tuple[torch.Size, dict[str, int]]:
+        """Check that the shapes agree. Returns the batch shape and the length of each named axis."""
+        shapes = {name: tuple(column.shape) for name, column in self._columns.items()}
+        shapes |= {name: labels.codes.shape for name, labels in self.labels.items()}
+        axes = {"exposure": (), "outcome": (), "snp": ("snp",), **self.AXES}
+        found = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
+        batches, lengths = [], dict[str, int]()
+        for name, shape in shapes.items():
+            # One standard error or sample size may stand for all variants; one effect may not.
+            repeats = name.startswith(("se", "n_", "mask"))
+            layout = f"[..., {', '.join(axes[name])}]"
+            if len(shape) < len(axes[name]) and not repeats:
+                raise ValueError(f"{name} must have the shape {layout}, but the shapes are: {found}.")
+            for axis, length in zip(reversed(axes[name]), reversed(shape), strict=False):
+                if not (repeats and length == 1) and lengths.setdefault(axis, length) != length:
+                    raise ValueError(
+                        f"{name} {layout} has {length} along {axis} where the others have {lengths[axis]}. "
+                        f"The shapes are: {found}."
+                    )
+            batches.append(shape[: max(0, len(shape) - len(axes[name]))])
+        try:
+            return torch.Size(np.broadcast_shapes(*batches)), lengths
+        except ValueError:
+            raise ValueError(f"The leading axes do not broadcast. The shapes are: {found}.") from None
+
+    def with_rows(self, rows: Rows, labels: Mapping[str, Labels]) -> Self:
+        """Declare that the variants of this unbatched data are those of several pairs, end to end."""
+        self.rows, self._padded, self.labels = rows, False, dict(labels)
+        self.batch_shape = rows.sizes.shape
+        self.lengths["snp"] = int(rows.sizes.max()) if len(rows.sizes) else 0
+        return self
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self._columns.values())).device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the estimates: float64 if any effect is, and otherwise float32."""
+        wide = any(v.dtype == torch.float64 for k, v in self._columns.items() if k.startswith("beta"))
+        return torch.float64 if wide else torch.float32
+
+    @property
+    def n_variants(self) -> int:
+        """How many variants all the pairs have together, before those that cannot be used are left out."""
+        if self.rows is not None:
+            return int(self.rows.sizes.sum())
+        return self.batch_shape.numel() * self.lengths["snp"]
+
+    def has(self, name: str) -> bool:
+        return name in self._columns
+
+    def column(self, name: str) -> Tensor | None:
+        """An input as a padded tensor. It is the stored one, so it can be asked to record a gradient."""
+        if not self._padded:
+            everything = torch.arange(len(self), device=self.device)
+            self._columns, self.labels = (self._pad(everything, self.lengths["snp"]), self._labels_at(everything))
+            self._padded = True
+        return self._columns.get(name)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self.AXES:
+            return self.column(name)
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+
+    def __len__(self) -> int:
+        if not self.batch_shape:
+            raise TypeError(f"This {type(self).__name__} holds one problem and has no batch axis.")
+        return self.batch_shape[0]
+
+    def __getitem__(self, key: Any) -> Self:
+        """Index the batch axes, as a tensor of the batch's shape would be."""
+        index = self._positions()[key]
+        taken, flat = copy.copy(self), index.flatten()
+        if self._padded:
+            place = torch.unravel_index(flat, self.batch_shape) if self.batch_shape else (None,)
+            columns = {
+                name: column.expand((*self.batch_shape, *column.shape[len(self.batch_shape) :]))[place]
+                for name, column in self._aligned().items()
+            }
+        else:
+            columns = self._pad(flat, self.lengths["snp"])
+        taken._columns = {name: column.reshape((*index.shape, *column.shape[1:])) for name, column in columns.items()}
+        taken.labels = {
+            name: Labels(labels.codes.reshape((*index.shape, *labels.codes.shape[1:])), labels.names)
+            for name, labels in self._labels_at(flat).items()
+        }
+        taken.batch_shape, taken._padded = index.shape, True
+        if self.rows is not None:
+            taken.rows = Rows(self.rows.sizes[flat.cpu()], self.rows.dropped[flat.cpu()])
+        return taken
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Move to a device or convert to a floating type, with the arguments of `Tensor.to`."""
+        moved = copy.copy(self)
+        moved._columns = {name: column.to(*args, **kwargs) for name, column in self._columns.items()}
+        if "mask" in moved._columns:
+            moved._columns["mask"] = moved._columns["mask"].bool()
+        return moved
+
+    def __repr__(self) -> str:
+        lengths = ", ".join(f"{axis}={length}" for axis, length in self.lengths.items())
+        return f"{type(self).__name__}(batch={list(self.batch_shape)}, {lengths}, {self.dtype}, {self.device})"
+
+    def trait_labels(self, side: str) -> Labels:
+        """The exposures' or outcomes' names. Without names, they are numbered by place in their own input."""
+        if side in self.labels:
+            return self.labels[side]
+        if not self.batch_shape:
+            return Labels.of(side)
+        name = next(name for name in ("beta_" + side, "beta") if name in self._columns)
+        return Labels.numbered(tuple(self._aligned()[name].shape[: len(self.batch_shape)]))
+
+    def names(self, side: str, pairs: np.ndarray | None = None) -> pd.Index:
+        """The exposure's or outcome's name for every pair, or for those at some flat positions."""
+        labels = self.trait_labels(side)
+        codes = labels.flat(self.batch_shape)
+        return labels.text(codes if pairs is None else codes[pairs])
+
+    def _snp_names(self, pair: np.ndarray, slot: np.ndarray) -> Any:
+        if "snp" not in self.labels:
+            return slot
+        labels = self.labels["snp"]
+        if self.rows is not None and not self._padded:
+            return labels.text(labels.codes[self.rows.starts.numpy()[pair] + slot])
+        place = np.unravel_index(pair, self.batch_shape) if self.batch_shape else ()
+        return labels.text(np.broadcast_to(labels.codes, (*self.batch_shape, self.lengths["snp"]))[(*place, slot)])
+
+    def variant_frame(self, pair: np.ndarray, slot: np.ndarray, values: Mapping[str, Any]) -> pd.DataFrame:
+        """A table of per-variant values, given each row's flat pair position and its place in that pair."""
+        columns = {side: self.names(side, pair) for side in ("exposure", "outcome")}
+        return pd.DataFrame({**columns, "snp": self._snp_names(pair, slot), **values})
+
+    def to_frame(self) -> pd.DataFrame:
+        """The instrument table: a row for each variant that is not masked."""
+        mask = self.column("mask")
+        shape = (*self.batch_shape, self.lengths["snp"])
+        kept = torch.ones(shape, dtype=torch.bool, device=CPU) if mask is None else mask.cpu().expand(shape)
+        values: dict[str, np.ndarray] = {}
+        for name, column in self._aligned().items():
+            if name != "mask" and self.AXES[name].count("snp") == 1:
+                rows = column.detach().cpu().expand((*shape, *column.shape[len(shape) :]))[kept]
+                values |= self._table_columns(name, rows.double().numpy())
+        pair, slot = kept.reshape(self.batch_shape.numel(), shape[-1]).numpy().nonzero()
+        return self.variant_frame(pair, slot, values)
+
+    def _table_columns(self, name: str, rows: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: rows}
+
+    def blocks(self, budget: int, least: int, expanded: bool) -> Iterator[Block]:
+        """Cut into blocks of about `budget` elements, a pair counting as at least `least`.
+
+        `expanded` says that the caller will copy out what is broadcast, so that it counts too.
+        """
+        power = max(self.AXES[name].count("snp") for name in self._columns)
+        if self.rows is not None and not self._padded and len(self):
+            for index, width in size_groups(self.rows.sizes, budget, least, power):
+                index = index.to(self.device)
+                yield Block(self._pad(index, width), self.AXES, index)
+            return
+        if expanded:
+            least = max(least, self.lengths["snp"] ** power)
+        yield from self.block().split(budget, least)
+
+    def block(self) -> Block:
+        """Everything as one block."""
+        self.column("mask")
+        return Block(self._aligned(), self.AXES, self._positions())
+
+    def _positions(self) -> Tensor:
+        return torch.arange(self.batch_shape.numel(), device=self.device).view(self.batch_shape)
+
+    def _aligned(self) -> dict[str, Tensor]:
+        """Views of the padded columns with every batch axis present and the named axes at full length."""
+        views = {}
+        for name, column in self._columns.items():
+            own = [self.lengths[axis] for axis in self.AXES[name]]
+            missing = len(self.batch_shape) + len(own) - column.ndim
+            views[name] = column[(None,) * missing].expand((*[-1] * len(self.batch_shape), *own))
+        return views
+
+    def _places(self, index: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        """Where the first `width` variants of some unpadded pairs are stored, and which of them exist."""
+        assert self.rows is not None
+        starts, sizes = (values.to(index.device)[index, None] for values in (self.rows.starts, self.rows.sizes))
+        slots = torch.arange(width, device=index.device)
+        mask = slots < sizes
+        return (starts + slots) * mask, mask
+
+    def _pad(self, index: Tensor, width: int) -> dict[str, Tensor]:
+        places, mask = self._places(index, width)
+        columns = {"mask": mask}
+        for name, column in self._columns.items():
+            if "snp" in self.AXES[name]:
+                taken = column.index_select(0, places.flatten()).unflatten(0, places.shape)
+                columns[name] = taken.masked_fill(~mask.view(*mask.shape, *[1] * (column.ndim - 1)), math.nan)
+            else:
+                columns[name] = column.expand(len(index), *column.shape)
+        return columns
+
+    def _labels_at(self, index: Tensor) -> dict[str, Labels]:
+        taken, flat = {}, index.cpu().numpy()
+        for name, labels in self.labels.items():
+            if name != "snp":
+                taken[name] = Labels(labels.flat(self.batch_shape)[flat], labels.names)
+            elif self._padded:
+                codes = np.broadcast_to(labels.codes, (1, *self.batch_shape, self.lengths["snp"]))
+                taken[name] = Labels(codes[np.unravel_index(flat, codes.shape[:-1])], labels.names)
+            else:
+                places, mask = self._places(index.cpu(), self.lengths["snp"])
+                taken[name] = Labels(np.where(mask.numpy(), labels.codes[places.numpy()], -1), labels.names)
+        return taken
+
+
+def _as_tensor(name: str, value: Any, device: torch.device) -> Tensor:
+    if not isinstance(value, Tensor):
+        try:
+            # Masked arrays and pandas' nullable types say "missing" in their own ways.
+            array = value.to_numpy(float, na_value=np.nan) if hasattr(value, "iloc") else value
+            array = np.ma.filled(np.ma.asarray(array), np.nan) if np.ma.isMaskedArray(array) else array
+            narrow = getattr(array, "dtype", None) == np.float32
+            value = torch.from_numpy(np.require(array, np.float32 if narrow else np.float64, ["C", "W"]))
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"{name} must be a rectangular array of numbers ({error}). For pairs with different numbers "
+                "of variants, pad with NaN or use from_frame."
+            ) from None
+    if value.is_complex():
+        raise ValueError(f"{name} must be real, not {value.dtype}.")
+    if name != "mask":
+        return value.to(device, None if value.is_floating_point() else torch.float64)
+    if value.dtype != torch.bool and not ((value == 0) | (value == 1)).all():
+        raise ValueError("mask must be True for the variants to use and False for the others.")
+    return value.to(device, torch.bool)
+
+
+def _check_indexes(values: Mapping[str, Any]) -> None:
+    """Columns are matched by position, which would pair different variants if their names are shuffled."""
+    named = [(name, value.index) for name, value in values.items() if hasattr(value, "iloc") and value.ndim == 1]
+    for name, index in named[1:]:
+        first = named[0][1]
+        if len(index) == len(first) and not index.equals(first) and index.dtype.kind == first.dtype.kind == "O":
+            raise ValueError(
+                f"{name} and {named[0][0]} have different indexes, so their rows are different variants. "
+                "Align them first, or pass their .to_numpy() to match by position."
+            )

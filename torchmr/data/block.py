@@ -1,0 +1,147 @@
+"""A part of a batch that fits in memory, in the form that methods compute on."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+Axes = Mapping[str, tuple[str, ...]]
+
+# Beyond these sizes a value cannot be a GWAS result, and products of squares would overflow.
+LARGEST, SMALLEST_SE = 1e50, 1e-50
+# Padding that costs less than another round of solver steps would.
+FREE_WIDTH = 32
+
+
+def usable(beta: Tensor, se: Tensor) -> Tensor:
+    """Whether an effect is present and has a positive standard error."""
+    return (beta.abs() < LARGEST) & (se > SMALLEST_SE) & (se < LARGEST)
+
+
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    """Σ a·b over variants. Across a grid this is a matrix product, and neither side is copied out."""
+    return torch.einsum("...j,...j->...", a, b)
+
+
+def size_groups(sizes: Tensor, budget: int, least: int = 1, power: int = 1) -> Iterator[tuple[Tensor, int]]:
+    """Group rows of similar size, so that padding is small. Yields each group's rows and its width.
+
+    A row counts as `width ** power` elements, and at least `least`, against the `budget`.
+    """
+    ordered, order = sizes.cpu().neg().sort(stable=True)
+    first = 0
+    while first < len(order):
+        width = -int(ordered[first])
+        narrowest = width * 2 // 3 if width > FREE_WIDTH else 0
+        similar = int(torch.searchsorted(ordered, -narrowest, right=True)) - first
+        pieces = math.ceil(similar / max(1, budget // max(width**power, least, 1)))
+        rows = order[first : first + math.ceil(similar / pieces)]
+        yield rows.to(sizes.device), width
+        first += len(rows)
+
+
+@dataclass(frozen=True)
+class Block:
+    """Columns that broadcast against `index`, each followed by its own `axes`.
+
+    A *clean* block is float64, and each `beta*` column has a `used*` twin. Where that is False the effect is
+    0 and its standard error 1, so nothing needs masking before a division. A *packed* block is also flat,
+    [pair, snp], with each pair's `n` usable variants first and `mask` marking them.
+    """
+
+    columns: dict[str, Tensor]
+    axes: Axes
+    index: Tensor  # each pair's flat position in the whole batch
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.columns[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.columns
+
+    @property
+    def effects(self) -> list[str]:
+        """The suffixes of the effect columns, such as "_exposure"."""
+        return [name.removeprefix("beta") for name in self.columns if name.startswith("beta")]
+
+    @property
+    def power(self) -> int:
+        """2 if memory grows with the square of the variants, as with an LD matrix."""
+        return max(self.axes[name].count("snp") for name in self.columns)
+
+    def split(self, budget: int, least: int) -> Iterator["Block"]:
+        """Cut along the batch axes until no column exceeds the budget. A pair counts as `least` elements."""
+        largest = max(self.columns.values(), key=lambda column: column.numel())
+        size, shape = largest.numel(), largest.shape[: self.index.ndim]
+        if self.index.numel() * least > size or shape.numel() == 1:
+            size, shape = self.index.numel() * least, self.index.shape
+        if size <= budget or shape.numel() <= 1:
+            yield self
+            return
+        axis = next(axis for axis, length in enumerate(shape) if length > 1)
+        length = math.ceil(shape[axis] / math.ceil(size / budget))
+        # split, not slicing: each slice's backward pass would fill a tensor the size of the whole.
+        pieces = {k: v.split(length, axis) for k, v in self.columns.items() if v.shape[axis] > 1}
+        for i, index in enumerate(self.index.split(length, axis)):
+            columns = self.columns | {name: parts[i] for name, parts in pieces.items()}
+            yield from Block(columns, self.axes, index).split(budget, least)
+
+    def clean(self, device: torch.device) -> "Block":
+        """Move to the device, blank what cannot be used, and count what is left (`n`) and lost."""
+        columns = {
+            name: column.to(device, torch.float64 if column.is_floating_point() else None)
+            for name, column in self.columns.items()
+        }
+        axes, mask = dict(self.axes), columns.pop("mask", None)
+        used = {}
+        for side in self.effects:
+            flags = usable(columns["beta" + side], columns["se" + side])
+            used[side] = flags.all(-1) if len(axes["beta" + side]) > 1 else flags
+        if mask is not None:
+            # The mask joins the side that it enlarges least, which keeps a grid a grid.
+            side = min(used, key=lambda s: sum(map(int.__lt__, used[s].shape, mask.shape)))
+            used[side] = used[side] & mask
+        for side, flags in used.items():
+            spread = flags[..., None] if len(axes["beta" + side]) > 1 else flags
+            columns["beta" + side] = torch.where(spread, columns["beta" + side], 0.0)
+            columns["se" + side] = torch.where(spread, columns["se" + side], 1.0)
+            columns["used" + side], axes["used" + side] = flags.double(), ("snp",)
+        first, *others = (columns["used" + side] for side in used)
+        n = (dot(first, *others) if others else first.sum(-1)).long().expand(self.index.shape)
+        columns |= {"n": n, "n_dropped": (first.shape[-1] if mask is None else mask.sum(-1)) - n}
+        return Block(columns, axes | {"n": (), "n_dropped": ()}, self.index.to(device))
+
+    def flatten(self) -> "Block":
+        """A clean block as [pair, ...], with one `mask`."""
+        columns = {}
+        for name, column in self.columns.items():
+            own = column.shape[self.index.ndim :]
+            columns[name] = column.expand((*self.index.shape, *own)).reshape((self.index.numel(), *own))
+        columns["mask"] = math.prod(columns.pop("used" + side) for side in self.effects) != 0  # type: ignore[assignment]
+        return Block(columns, {**self.axes, "mask": ("snp",)}, self.index.flatten())
+
+    def select(self, rows: Tensor) -> "Block":
+        """Some pairs of a flat block."""
+        return Block({name: column[rows] for name, column in self.columns.items()}, self.axes, self.index[rows])
+
+    def pack(self, width: int) -> "Block":
+        """Move a flat block's usable variants to the first `width` places. `slot` says where they were."""
+        slots = self["mask"].logical_not().argsort(dim=1, stable=True)[:, :width]
+        slots = torch.nn.functional.pad(slots, (0, width - slots.shape[1]))
+        mask = torch.arange(width, device=slots.device) < self["n"][:, None]
+        columns = {"mask": mask, "slot": slots}
+        for name, column in self.columns.items():
+            if name == "mask":
+                continue
+            for axis, label in enumerate(self.axes[name], start=1):
+                if label == "snp":
+                    shape = [len(slots), *[1] * (column.ndim - 1)]
+                    shape[axis] = width
+                    taken = column.take_along_dim(slots.view(shape), axis)
+                    column = torch.where(mask.view(shape), taken, 0.0 if name.startswith(("beta", "ld")) else 1.0)
+            columns[name] = column
+        if "ld" in columns:
+            columns["ld"] = columns["ld"] + torch.diag_embed(~mask)
+        return replace(self, columns=columns, axes={**self.axes, "slot": ("snp",)})

@@ -1,0 +1,137 @@
+"""From the rows of an instrument table to pairs: which rows belong together, and which are left out."""
+
+import numpy as np
+import pandas as pd
+import torch
+
+from torchmr.data.batch import Rows
+from torchmr.data.block import LARGEST, SMALLEST_SE
+from torchmr.data.labels import Labels
+from torchmr.data.table import MISSING, Table, TableError
+
+
+class Instruments:
+    """The usable rows of a table with `beta_<trait>` and `se_<trait>` columns, pair after pair."""
+
+    def __init__(self, table: Table, traits: list[str]) -> None:
+        self.table = table
+        names = [f"{kind}_{trait}" for trait in traits for kind in ("beta", "se")]
+        table.require(names)
+        self._values = {name: table.numbers(name) for name in names}
+        self._used = np.ones(len(table.frame), dtype=bool)
+        self._reasons: dict[str, int] = {}
+        sides = {side: self._trait(side) for side in ("exposure", "outcome")}
+        self._used = self._rows_present(sides)
+        present = self._used.copy()
+        if not present.any():
+            raise TableError(f"{table.source} has no rows.")
+        key = sides["exposure"].codes * len(sides["outcome"].names) + sides["outcome"].codes
+        pair = np.full(len(key), -1)
+        pair[present], keys = pd.factorize(key[present])
+        codes = dict(zip(sides, np.divmod(keys, len(sides["outcome"].names)), strict=True))
+        self.labels = {side: Labels(codes[side], sides[side].names) for side in sides if self._is_named(side)}
+        self.labels = {side: Labels.of([side]) for side in sides} | self.labels
+
+        self._leave_out_unusable()
+        self._check_alleles()
+        snp = self._variants()
+        if snp is not None:
+            self._leave_out_repeats(pair, snp)
+        self._order = np.flatnonzero(self._used)
+        self._order = self._order[np.argsort(pair[self._order], kind="stable")]
+        if snp is not None:
+            self.labels["snp"] = Labels(snp.codes[self._order], snp.names)
+        sizes = np.bincount(pair[self._order], minlength=len(keys))
+        dropped = np.bincount(pair[present], minlength=len(keys)) - sizes
+        self.rows = Rows(torch.from_numpy(sizes), torch.from_numpy(dropped), self._reasons)
+
+    def numbers(self, name: str) -> np.ndarray:
+        return (self._values[name] if name in self._values else self.table.numbers(name))[self._order]
+
+    def effect(self, trait: str) -> tuple[np.ndarray, np.ndarray]:
+        return self.numbers(f"beta_{trait}"), self.numbers(f"se_{trait}")
+
+    def _is_named(self, side: str) -> bool:
+        return side in self.table or f"id_{side}" in self.table
+
+    def _trait(self, side: str) -> Labels:
+        """Each row's exposure or outcome. TwoSampleMR tells studies apart by id; their names may repeat."""
+        found = [Labels(*self.table.codes(name)) for name in (side, f"id_{side}") if name in self.table]
+        if len(found) < 2:
+            return found[0] if found else Labels(np.zeros(len(self._used), dtype=np.int64), pd.Index([side]))
+        name, study = found
+        codes, keys = pd.factorize((name.codes + 1) * (len(study.names) + 1) + study.codes + 1)
+        name_codes, study_codes = np.divmod(keys, len(study.names) + 1)
+        names, ids = name.names.insert(0, "")[name_codes], study.names.insert(0, "")[study_codes]
+        shown = names.where(~names.duplicated(keep=False), names + " (" + ids + ")").where(names != "", ids)
+        return Labels(np.where(keys[codes] == 0, -1, codes), shown)
+
+    def _rows_present(self, sides: dict[str, Labels]) -> np.ndarray:
+        """Rows without any number or name are spacers. Any other row must say which pair it belongs to."""
+        present = np.zeros(len(self._used), dtype=bool)
+        for values in self._values.values():
+            present |= ~np.isnan(values)
+        named = [side for side in sides if self._is_named(side)]
+        for side in named:
+            nameless = present & (sides[side].codes < 0)
+            if nameless.any():
+                column = side if side in self.table else f"id_{side}"
+                raise self.table.error(column, int(nameless.argmax()), f"is empty. Name the {side} in every row.")
+        if named:
+            return present | np.logical_and.reduce([sides[side].codes >= 0 for side in named])
+        return present | (self.table.codes("snp")[0] >= 0) if "snp" in self.table and not present.all() else present
+
+    def _leave_out(self, rows: np.ndarray, reason: str) -> None:
+        count = int(np.count_nonzero(rows & self._used))
+        if count:
+            self._reasons[reason] = self._reasons.get(reason, 0) + count
+            self._used &= ~rows
+
+    def _leave_out_unusable(self) -> None:
+        if "dropped" in self.table:
+            self._leave_out(~self.table.among("dropped", (*MISSING, "false")), "marked as dropped")
+        if "mr_keep" in self.table:
+            self._leave_out(~self.table.flags("mr_keep"), "mr_keep is FALSE")
+        for name, values in self._values.items():
+            self._leave_out(~(np.abs(values) < LARGEST), f"{name} is missing or infinite")
+            if name.startswith("se"):
+                self._leave_out(values <= SMALLEST_SE, f"{name} is not positive")
+
+    def _check_alleles(self) -> None:
+        """Effects of different alleles would turn the sign of a variant's evidence around."""
+        columns = ("effect_allele_exposure", "effect_allele_outcome")
+        if all(name in self.table for name in columns):
+            first, second = (self.table.codes(name) for name in columns)
+            codes, names = pd.factorize(first[1].append(second[1]).str.upper())
+            codes = np.where(pd.Index(names).str.lower().isin(MISSING)[codes], -1, codes)
+            a = np.append(codes[: len(first[1])], -1)[first[0]]
+            b = np.append(codes[len(first[1]) :], -1)[second[0]]
+            differ = self._used & (a != b) & (a >= 0) & (b >= 0)
+            if differ.any():
+                problem = "is not the exposure's effect allele. Harmonise the table first."
+                raise self.table.error(columns[1], int(differ.argmax()), problem)
+
+    def _variants(self) -> Labels | None:
+        if "snp" not in self.table:
+            return None
+        codes, names = self.table.codes("snp")
+        return Labels(np.where(np.append(names.str.lower().isin(MISSING), True)[codes], -1, codes), names)
+
+    def _leave_out_repeats(self, pair: np.ndarray, snp: Labels) -> None:
+        """A variant counts once in a pair. If its rows disagree, none of them can be trusted."""
+        rows = np.flatnonzero(self._used & (snp.codes >= 0))
+        keys = pair[rows] * len(snp.names) + snp.codes[rows]
+        ordered = np.sort(keys)
+        repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+        if len(repeated) == 0:
+            return
+        involved = np.isin(keys, repeated)
+        rows, keys = rows[involved], keys[involved]
+        frame = pd.DataFrame({"key": keys} | {name: values[rows] for name, values in self._values.items()})
+        copies = frame.duplicated().to_numpy()
+        distinct = frame["key"][~copies]
+        conflicting = np.isin(keys, distinct[distinct.duplicated()])
+        for flags, reason in ((conflicting, "the variant's rows disagree"), (copies, "a copy of another row")):
+            marked = np.zeros(len(self._used), dtype=bool)
+            marked[rows[flags]] = True
+            self._leave_out(marked, reason)

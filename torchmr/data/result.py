@@ -1,0 +1,120 @@
+"""What a method returns: tensors shaped like the batch, and the one results table."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from torchmr.data.batch import Batch
+from torchmr.data.status import Status
+from torchmr.data.summary import Notes, as_html, as_text
+
+STANDARD = ("estimate", "se", "ci_low", "ci_high", "pvalue", "neg_log10_p", "status")
+STATUS_NAMES = tuple(status.label for status in Status)
+
+
+class PerVariant(NamedTuple):
+    """Values for the variants that were used, without padding."""
+
+    pair: Tensor  # flat position in the batch
+    slot: Tensor  # place in that pair
+    values: dict[str, Tensor]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Result:
+    """One method's answers for a batch.
+
+    The main term's columns are attributes: `estimate`, `se`, `ci_low`, `ci_high`, `pvalue`, `neg_log10_p`,
+    `status` and the method's own. `result["name"]` gives another term in the same form. Further per-pair and
+    per-variant tensors are attributes too; `dir(result)` lists them all.
+    """
+
+    method: str
+    data: Batch
+    n_snps: Tensor
+    n_dropped: Tensor
+    terms: dict[str, dict[str, Tensor]]  # the main term first
+    details: dict[str, Tensor] = field(default_factory=dict)
+    per_variant: PerVariant | None = None
+    words: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # for columns that hold codes
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    notes: Notes | None = None
+
+    def __getattr__(self, name: str) -> Tensor:
+        if not name.startswith("_") and "terms" in self.__dict__:
+            for source in (next(iter(self.terms.values())), self.details):
+                if name in source:
+                    return source[name]
+            if self.per_variant is not None and name in self.per_variant.values:
+                return self._padded(self.per_variant, name)
+        raise AttributeError(f"This result has no {name!r}. dir(result) lists what it has.")
+
+    def __dir__(self) -> list[str]:
+        per_variant = self.per_variant.values if self.per_variant else {}
+        return [*super().__dir__(), *next(iter(self.terms.values())), *self.details, *per_variant]
+
+    def __getitem__(self, term: str) -> "Result":
+        if term not in self.terms:
+            raise KeyError(f"{self.method} has no term {term!r}. Its terms are: {', '.join(self.terms)}.")
+        return replace(self, terms={term: self.terms[term]}, notes=None)
+
+    def _padded(self, variants: PerVariant, name: str) -> Tensor:
+        values, width = variants.values[name], self.data.lengths["snp"]
+        shape = (self.data.batch_shape.numel(), width, *values.shape[1:])
+        padded = values.new_full(shape, math.nan if values.is_floating_point() else 0)
+        return padded.index_put((variants.pair, variants.slot), values).view((*self.data.batch_shape, *shape[1:]))
+
+    def to_frame(self, label: str | None = None) -> pd.DataFrame:
+        """The results table: a row for each pair and term. `label` replaces the method's name in it."""
+        shape, terms = self.data.batch_shape, list(self.terms.values())
+        pairs = shape.numel()
+        rows = np.arange(pairs).repeat(len(terms)) if len(terms) > 1 else None
+        table: dict[str, Any] = {side: self.data.names(side, rows) for side in ("exposure", "outcome")}
+        table["method"] = pd.Index([label or self.method]).take(np.zeros(pairs * len(terms), dtype=np.intp))
+        table["term"] = pd.Index(list(self.terms)).take(np.tile(np.arange(len(terms)), pairs))
+        table["n_snps"] = _array(self.n_snps).repeat(len(terms))
+        words = {"status": STATUS_NAMES, **self.words}
+        for name in dict.fromkeys([*STANDARD, *(name for columns in terms for name in columns)]):
+            absent = np.full(pairs if len(terms) > 1 else 0, -1 if name in words else np.nan)
+            values = [_array(columns[name]) if name in columns else absent for columns in terms]
+            flat = np.stack(values, axis=1).ravel()
+            table[name] = pd.Index(words[name]).take(flat, fill_value=np.nan) if name in words else flat
+            if name == "status":
+                table["n_dropped"] = _array(self.n_dropped).repeat(len(terms))
+        frame = pd.DataFrame(table, copy=False)
+        frame.attrs["settings"] = {label or self.method: dict(self.settings)}
+        return frame
+
+    def to_variant_frame(self) -> pd.DataFrame:
+        """The per-variant output, with a row for each variant used."""
+        if self.per_variant is None:
+            raise ValueError(f"{self.method} has no per-variant output.")
+        pair, slot = _array(self.per_variant.pair), _array(self.per_variant.slot)
+        order, values = np.lexsort((slot, pair)), dict[str, np.ndarray]()
+        for name, tensor in self.per_variant.values.items():
+            rows = tensor.detach().cpu().numpy()[order]
+            values |= {name: rows} if rows.ndim == 1 else {f"{name}_{i + 1}": v for i, v in enumerate(rows.T)}
+        return self.data.variant_frame(pair[order], slot[order], values)
+
+    def summary(self, max_pairs: int | None = 10) -> str:
+        """The results as text to read, for the first `max_pairs` pairs."""
+        return self._render(as_text, max_pairs)
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+    def _repr_html_(self) -> str:
+        return self._render(as_html, 10)
+
+    def _render(self, form: Callable[..., str], max_pairs: int | None) -> str:
+        return form(self.to_frame(), {self.method: self.notes}, max_pairs)
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().to("cpu", torch.float64 if tensor.is_floating_point() else None).numpy().ravel()

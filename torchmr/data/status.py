@@ -1,0 +1,44 @@
+"""Why a pair has no answer, or a doubtful one."""
+
+from enum import IntEnum
+
+from torch import Tensor
+
+
+class Status(IntEnum):
+    """The code in `result.status`. Tables show its name in lower case."""
+
+    OK = 0
+    TOO_FEW_VARIANTS = 1
+    NO_EXPOSURE_EFFECT = 2
+    NOT_CONVERGED = 3
+    UNSTABLE_RESAMPLING = 4
+    BACKGROUND_TOO_SMALL = 5
+    BACKGROUND_MISMATCH = 6
+    SINGULAR_LD = 7
+    NUMERICAL_FAILURE = 8
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+    @property
+    def meaning(self) -> str:
+        return _MEANINGS[self]
+
+    def where(self, condition: Tensor, status: Tensor) -> Tensor:
+        """Set this status where the condition holds, unless there is an earlier one."""
+        return status.masked_fill(condition & (status == 0), int(self))
+
+
+_MEANINGS = {
+    Status.OK: "the fit is complete",
+    Status.TOO_FEW_VARIANTS: "the pair has fewer usable variants than the method needs",
+    Status.NO_EXPOSURE_EFFECT: "too few variants have any effect on the exposure",
+    Status.NOT_CONVERGED: "the solver did not reach an optimum",
+    Status.UNSTABLE_RESAMPLING: "over 5% of the refits failed, so what rests on them is missing",
+    Status.BACKGROUND_TOO_SMALL: "the background has under 50 usable variants with an exposure p above 0.5",
+    Status.BACKGROUND_MISMATCH: "the background's standard errors are on another scale than the instruments'",
+    Status.SINGULAR_LD: "the LD matrix of the variants used is not a positive definite correlation matrix",
+    Status.NUMERICAL_FAILURE: "the estimate is not a finite number",
+}

@@ -1,0 +1,93 @@
+"""The results table in a form to read: text for a terminal and HTML for a notebook."""
+
+import html
+import math
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from torchmr.data.status import Status
+
+Row = Mapping[Any, Any]
+Notes = Callable[[Mapping[str, Row]], list[str]]  # a method's remarks on one pair, from its rows by term
+
+HEADINGS = ("method", "term", "variants", "estimate", "se", "95% interval", "p", "status")
+NO_VALUE = "-"
+LINE_WIDTH = 100
+
+
+class Section(NamedTuple):
+    title: str
+    rows: list[tuple[str, ...]]
+    notes: list[str]
+
+
+def number(value: float, digits: int = 4) -> str:
+    return NO_VALUE if math.isnan(value) else f"{value:.{digits}g}"
+
+
+def probability(row: Row, prefix: str = "") -> str:
+    """A p-value, written from its logarithm where it is too small for a float."""
+    value, power = row[f"{prefix}pvalue"], row[f"{prefix}neg_log10_p"]
+    if not 300 < power < 1e15:
+        return number(value, 3)
+    mantissa, _, carry = f"{10 ** (math.ceil(power) - power):.2e}".partition("e")
+    return f"{mantissa}e{int(carry) - math.ceil(power)}"
+
+
+def _sections(table: pd.DataFrame, notes: Mapping[str, Notes | None], limit: int | None) -> Iterator[Section]:
+    pair = table.groupby(["exposure", "outcome"], sort=False, dropna=False).ngroup()
+    groups: dict[int, list[Row]] = {}
+    shown = pair < (math.inf if limit is None else limit)
+    for place, row in zip(pair[shown], table[shown].to_dict("records"), strict=True):
+        groups.setdefault(place, []).append(row)
+    for rows in groups.values():
+        remarks = []
+        for method, describe in notes.items():
+            own = {row["term"]: row for row in rows if row["method"] == method}
+            if describe is not None and not math.isnan(next(iter(own.values()))["estimate"]):
+                remarks += [f"{method}: {note}" for note in describe(own)]
+        if rows[0]["n_dropped"]:
+            remarks.append(f"Variants left out: {rows[0]['n_dropped']}.")
+        troubles = dict.fromkeys(row["status"] for row in rows if row["status"] != Status.OK.label)
+        remarks += [f"{status}: {Status[status.upper()].meaning}." for status in troubles]
+        yield Section(f"{rows[0]['exposure']} -> {rows[0]['outcome']}", [_cells(row) for row in rows], remarks)
+    if not shown.all():
+        yield Section(f"... and {pair.max() + 1 - len(groups):,} more pairs; to_frame() has them all.", [], [])
+
+
+def _cells(row: Row) -> tuple[str, ...]:
+    interval = NO_VALUE if math.isnan(row["ci_low"]) else f"{number(row['ci_low'])} to {number(row['ci_high'])}"
+    estimate = (number(row["estimate"]), number(row["se"]), interval, probability(row))
+    return (row["method"], row["term"], str(row["n_snps"]), *estimate, row["status"])
+
+
+def as_text(table: pd.DataFrame, notes: Mapping[str, Notes | None], limit: int | None = None) -> str:
+    paragraphs = []
+    for title, rows, remarks in _sections(table, notes, limit):
+        # A trait's name must not be able to send control codes to the terminal.
+        lines = ["".join(c if c.isprintable() else repr(c)[1:-1] for c in title)]
+        if rows:
+            widths = [max(map(len, column)) for column in zip(HEADINGS, *rows, strict=True)]
+            for row in (HEADINGS, *rows):
+                cells = [
+                    c.rjust(w) if 2 <= i <= 6 else c.ljust(w) for i, (c, w) in enumerate(zip(row, widths, strict=True))
+                ]
+                lines.append(("  " + "  ".join(cells)).rstrip())
+        if remarks:
+            lines.append("")
+        lines += [textwrap.fill(r, LINE_WIDTH, initial_indent="  ", subsequent_indent="    ") for r in remarks]
+        paragraphs.append("\n".join(lines))
+    return "\n\n".join(paragraphs)
+
+
+def as_html(table: pd.DataFrame, notes: Mapping[str, Notes | None], limit: int | None = None) -> str:
+    parts = []
+    for title, rows, remarks in _sections(table, notes, limit):
+        parts.append(f"<h4>{html.escape(title)}</h4>")
+        if rows:
+            parts.append(pd.DataFrame(rows, columns=HEADINGS).to_html(index=False, border=0))
+        parts += [f"<p>{html.escape(remark)}</p>" for remark in remarks]
+    return "\n".join(parts)

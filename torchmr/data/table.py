@@ -1,0 +1,133 @@
+"""A user's table: columns found whatever their spelling, and cells read as numbers, names or flags.
+
+Every error names the source, the column and the row.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+MISSING = ("", ".", "-", "na", "nan", "n/a", "#n/a", "<na>", "null", "none")
+TRUE, FALSE = ("true", "t", "yes", "1", "1.0"), ("false", "f", "no", "0", "0.0")
+NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+GROUPED = r"^[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$"  # 1,234 and 12,345.6
+# TwoSampleMR's spellings, after its dots have become underscores.
+ALIASES = {"samplesize_exposure": "n_exposure", "samplesize_outcome": "n_outcome", "rsid": "snp"}
+
+
+class TableError(ValueError):
+    """A table that cannot be used as it is."""
+
+
+def canonical(name: object) -> str:
+    """A column's name without its letter case and punctuation: "Beta.Exposure" is beta_exposure."""
+    plain = re.sub(r"[\s._-]+", "_", str(name).strip().lower())
+    return ALIASES.get(plain, plain)
+
+
+class Table:
+    def __init__(self, frame: pd.DataFrame, source: str, locate: Callable[[int], str]) -> None:
+        self.frame, self.source, self._locate = frame, source, locate
+        self.names = [canonical(name) for name in frame.columns]
+
+    @classmethod
+    def from_frame(cls, frame: pd.DataFrame) -> "Table":
+        if not isinstance(frame, pd.DataFrame):
+            raise TypeError(f"Expected a pandas DataFrame, not {type(frame).__name__}.")
+        named = [name for name in frame.index.names if name is not None and name not in frame.columns]
+        table = frame.reset_index(named) if named else frame
+        return cls(table, "the DataFrame", lambda row: f"row {row + 1} (index {frame.index[row]})")
+
+    @classmethod
+    def read(cls, path: str | PathLike[str]) -> "Table":
+        from torchmr.data.table_file import read_file
+
+        return cls(*read_file(Path(path).expanduser()))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.names
+
+    def require(self, names: Iterable[str]) -> None:
+        missing = [name for name in names if name not in self]
+        if missing:
+            found = ", ".join(str(name)[:40] for name in self.frame.columns[:40])
+            raise TableError(
+                f"{self.source} has no column {', '.join(missing)}. Its columns are: {found}. Add or rename a column."
+            )
+
+    def error(self, name: str, row: int, problem: str) -> TableError:
+        column = self._cells(name)
+        value = "" if pd.isna(column.iloc[row]) else str(column.iloc[row])[:60]
+        return TableError(f"{self.source}, column {column.name}, {self._locate(row)}: {value!r} {problem}")
+
+    def numbers(self, name: str) -> np.ndarray:
+        """A column as float64, with NaN where a cell is missing."""
+        cells = self._cells(name)
+        if cells.dtype.kind in "fiu":
+            return cells.to_numpy(np.float64, na_value=np.nan)
+        import pyarrow as pa
+
+        text = cells.astype(pd.ArrowDtype(pa.large_string())) if cells.dtype == "str" else self._text(name)
+        try:
+            return _to_float(text)
+        except pa.ArrowInvalid:
+            text = self._text(name).str.replace("−", "-")
+        text = text.mask(text.str.lower().isin(MISSING))
+        plain = self._without_commas(name, text) if text.str.contains(",", regex=False).any() else text
+        wrong = (~plain.str.contains(NUMBER)).to_numpy(bool, na_value=False)
+        if wrong.any():
+            problem = "is not a number. Correct it, or leave the cell empty to leave the row out."
+            raise self.error(name, int(wrong.argmax()), problem)
+        return _to_float(plain)
+
+    def _without_commas(self, name: str, text: pd.Series) -> pd.Series:
+        """Read commas as decimal marks, or as thousands marks in a sample size; refuse if it is unclear."""
+        commas = text.str.contains(r"^[+-]?[\d,]*,[\d,]+", regex=True).to_numpy(bool, na_value=False)
+        grouped = text[commas].str.contains(GROUPED).all()
+        if grouped and name.startswith("n_"):
+            return text.str.replace(",", "")
+        if commas.any() and (grouped or text.str.contains(".", regex=False).any()):
+            problem = "is ambiguous: its comma could mark decimals or thousands. Use a decimal point."
+            raise self.error(name, int(commas.argmax()), problem)
+        return text.str.replace(",", ".")
+
+    def codes(self, name: str) -> tuple[np.ndarray, pd.Index]:
+        """A column of names, as codes into its distinct values; -1 is an empty cell."""
+        codes, values = pd.factorize(self._cells(name))
+        trimmed = pd.Index(values).astype(str).str.strip()
+        merged, names = pd.factorize(trimmed.where(trimmed != ""))
+        return np.append(merged, -1)[codes], pd.Index(names)
+
+    def among(self, name: str, words: Iterable[str]) -> np.ndarray:
+        """Which cells are one of some lower-case words; "" stands for an empty cell."""
+        codes, names = self.codes(name)
+        return np.append(names.str.lower().isin(list(words)), "" in words)[codes]
+
+    def flags(self, name: str) -> np.ndarray:
+        """A TRUE/FALSE column. A missing cell is False."""
+        known = self.among(name, TRUE + FALSE + MISSING)
+        if not known.all():
+            raise self.error(name, int(known.argmin()), "is neither TRUE nor FALSE.")
+        return self.among(name, TRUE)
+
+    def _text(self, name: str) -> pd.Series:
+        import pyarrow as pa
+
+        return self._cells(name).astype("string").astype(pd.ArrowDtype(pa.large_string())).str.strip()
+
+    def _cells(self, name: str) -> pd.Series:
+        places = [place for place, found in enumerate(self.names) if found == name]
+        if len(places) > 1:
+            spellings = " and ".join(str(self.frame.columns[place]) for place in places)
+            raise TableError(f"{self.source} has {name} more than once ({spellings}). Keep one of them.")
+        return self.frame.iloc[:, places[0]]
+
+
+def _to_float(text: pd.Series) -> np.ndarray:
+    import pyarrow as pa
+
+    return pa.array(text).cast(pa.float64()).to_numpy(zero_copy_only=False)

@@ -1,0 +1,1 @@
+"""Batched numerics: solvers, implicit gradients, resampling, tails and execution. No genetics here."""

@@ -1,0 +1,166 @@
+"""Where and how work runs: the device, chunk sizes, compilation and the progress bar."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+Kernel = Callable[..., tuple[Tensor, ...]]
+
+# Sizes count the elements of one [problem, snp] tensor. A kernel holds a few dozen such tensors.
+CPU_CACHE = 100_000  # enough for torch to use several threads, while the live tensors stay in L2 and L3
+CPU_MEMORY = 3_000_000
+CUDA_CACHE = 16_000_000  # nothing stays in a GPU's cache; this only hides the launch cost
+CUDA_BYTES_PER_ELEMENT = 600
+# Variant-fits from which compiling saves more time than it takes, with nothing cached on disk.
+COMPILE_FROM = {"cpu": 120_000_000, "cuda": 4_000_000_000}
+
+
+def choose_device(name: str | torch.device) -> torch.device:
+    """Turn "auto", "cpu", "cuda" or "cuda:N" into a device that exists."""
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    kind, _, number = str(name).partition(":")
+    if kind not in ("cpu", "cuda") or not (number.isdigit() or number == ""):
+        raise ValueError(f"Unknown device {str(name)!r}. Use auto, cpu, cuda or cuda:N.")
+    if kind == "cuda" and int(number or 0) >= torch.cuda.device_count():
+        found = torch.cuda.device_count()
+        raise ValueError(f"Device {str(name)!r} is not available: torch finds {found} CUDA devices. Use cpu.")
+    return torch.device(name)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one call runs.
+
+    A plan depends on the call and the hardware alone, never on timings or free memory, so that the same
+    call repeats exactly.
+    """
+
+    device: torch.device
+    cache: int
+    memory: int
+    compiled: bool = False
+    bar: tqdm | None = None
+
+    @classmethod
+    def make(cls, device: torch.device, work: float = 0, compile: bool | None = None) -> "Plan":
+        """Plan `work` variant-fits (problems times variants) on a device."""
+        device = choose_device(device)
+        compiled = work >= COMPILE_FROM[device.type] if compile is None else compile
+        if device.type == "cpu":
+            # glibc returns freed memory to the system, and pays a page fault to use it again, until it has
+            # seen one block this large freed. Without this line a first fit takes twice as long.
+            torch.empty(2**25 - 2**13, dtype=torch.uint8, device=device)
+            return cls(device, CPU_CACHE, CPU_MEMORY, compiled)
+        memory = torch.cuda.get_device_properties(device).total_memory // 2 // CUDA_BYTES_PER_ELEMENT
+        return cls(device, min(CUDA_CACHE, memory // 4), memory, compiled)
+
+    @property
+    def stream(self) -> int:
+        """The block size for a closed form, whose few passes gain less from the cache than a block costs."""
+        return min(self.memory, 8 * self.cache)
+
+    def eager(self) -> "Plan":
+        """The plan for a side job too small to repay its own compilation."""
+        return replace(self, compiled=False)
+
+    def chunks(self, count: int, width: int, *, cached: bool = False) -> list[slice]:
+        """Cut `count` rows of `width` elements into even runs that fit in memory, or in the cache."""
+        rows = max(1, (self.cache * (4 if self.compiled else 1) if cached else self.memory) // max(width, 1))
+        pieces = max(1, -(-count // rows))
+        return [slice(count * i // pieces, count * (i + 1) // pieces) for i in range(pieces)]
+
+    def evaluate(
+        self, kernel: Kernel, theta: Tensor, data: Sequence[Tensor], rows: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        """Run `kernel(theta, *data)` on the ascending `rows` of the data, a cache's worth at a time.
+
+        `theta` and the outputs have the problem axis last, and the data have it first.
+        """
+        return join([outputs for _, outputs in self._pieces(kernel, theta, data, rows)], -1)
+
+    def transform(
+        self,
+        kernel: Kernel,
+        theta: Tensor,
+        data: Sequence[Tensor],
+        rows: Tensor | None = None,
+        into: Sequence[Tensor] = (),
+    ) -> Sequence[Tensor]:
+        """Like `evaluate`, for outputs shaped like the data. They can go `into` the tensors of a past call."""
+        for place, outputs in self._pieces(kernel, theta, data, rows):
+            into = into or [output.new_empty(len(data[0]), *output.shape[1:]) for output in outputs]
+            for whole, output in zip(into, outputs, strict=True):
+                if isinstance(place, slice):
+                    whole[place] = output
+                else:
+                    whole.index_copy_(0, place, output)
+        return into
+
+    def _pieces(
+        self, kernel: Kernel, theta: Tensor, data: Sequence[Tensor], rows: Tensor | None
+    ) -> Iterator[tuple[slice | Tensor, tuple[Tensor, ...]]]:
+        count, width = theta.shape[-1], max(column.shape[1:].numel() for column in data)
+        for run in self.chunks(count, width, cached=True):
+            if rows is None or count == len(data[0]):
+                yield run, self.call(kernel, theta[..., run], *(column[run] for column in data))
+            else:
+                part = [column.index_select(0, rows[run]) for column in data]
+                yield rows[run], self.call(kernel, theta[..., run], *part)
+
+    def call(self, kernel: Callable[..., Any], *args: Any) -> Any:
+        """Call a kernel whose first argument ends in the problem axis, compiled if the plan says so."""
+        # torch.compile would specialise on an axis of 0 or 1, and so compile again for one straggler.
+        if not self.compiled or args[0].shape[-1] < 2:
+            return kernel(*args)
+        return _compiled(kernel)(*args)
+
+    @contextmanager
+    def progress(self, name: str, total: int) -> Iterator["Plan"]:
+        """Show a bar over `total` fits, on a terminal and only once the work has taken a second."""
+        with tqdm(total=total, desc=name, unit=" fits", unit_scale=True, delay=1, leave=False, disable=None) as bar:
+            yield replace(self, bar=bar)
+
+    def advance(self, fits: int) -> None:
+        if self.bar is not None:
+            self.bar.update(fits)
+
+    def reach(self, fits: int) -> None:
+        if self.bar is not None:
+            self.bar.update(fits - self.bar.n)
+
+
+def join(parts: Sequence[Sequence[Tensor]], axis: int = 0) -> tuple[Tensor, ...]:
+    """Put the outputs of several chunks together."""
+    if len(parts) == 1:
+        return tuple(parts[0])
+    return tuple(torch.cat(outputs, axis) for outputs in zip(*parts, strict=True))
+
+
+@functools.cache
+def _compiled(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """The kernel under torch.compile, which caches its builds on disk; eager where it cannot be built."""
+    from torch._dynamo.exc import BackendCompilerFailed
+
+    current = torch.compile(kernel, dynamic=True)
+
+    def run(*args: Any) -> Any:
+        nonlocal current
+        # Fresh, dense tensors: the strides and base of a view would each be a reason to compile again.
+        dense = [arg.contiguous().detach() if isinstance(arg, Tensor) else arg for arg in args]
+        try:
+            return current(*dense)
+        except BackendCompilerFailed as error:
+            reason = str(error).splitlines()[0]
+            warnings.warn(f"torch.compile failed, so the work runs uncompiled: {reason}", stacklevel=2)
+            current = kernel
+            return kernel(*args)
+
+    return run

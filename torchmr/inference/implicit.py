@@ -1,0 +1,64 @@
+"""Gradients of an optimum with respect to the data, by the implicit function theorem."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from torchmr.inference.execution import Plan, join
+from torchmr.inference.objective import Matrix, Problems, Solution, Vector
+
+# Directions whose curvature is this small a share of the largest count as flat.
+FLAT = 1e-9
+
+
+def covariance(curvature: Matrix, free: Tensor) -> Matrix:
+    """Invert the curvature over the `free` parameters. Flat directions and held parameters get 0."""
+    both = (free[:, None] & free & curvature.isfinite().all(0).all(0)).permute(2, 0, 1)
+    matrix = torch.where(both, curvature.permute(2, 0, 1), 0.0)
+    # Scaled to a unit diagonal, so that what counts as flat does not depend on the parameters' units. An
+    # entry that is itself lost in rounding must not be scaled up.
+    size = matrix.diagonal(dim1=1, dim2=2).abs()
+    scale = torch.maximum(size, FLAT * size.amax(1, keepdim=True)).clamp(min=1e-200).rsqrt()
+    outer = scale[:, :, None] * scale[:, None]
+    return (torch.linalg.pinv(matrix * outer, rtol=FLAT, hermitian=True) * outer * both).permute(1, 2, 0)
+
+
+def attach_gradient(problems: Problems, solution: Solution, plan: Plan) -> Vector:
+    """The solution as a differentiable function of `problems.data`; the start where there is no solution.
+
+    A parameter on a bound stays there, and a problem that did not converge passes no gradient back. Only
+    the data and the optimum are kept for the backward pass, whatever the number of iterations.
+    """
+    theta = torch.where(solution.converged, solution.theta, problems.start.detach())
+    free = solution.converged & (theta > problems.lower) & (theta < problems.upper)
+    return _Optimum.apply(problems.objective, plan.eager(), theta, free, *problems.data)
+
+
+class _Optimum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, objective: Any, plan: Plan, theta: Tensor, free: Tensor, *data: Tensor) -> Tensor:
+        ctx.objective, ctx.plan = objective, plan
+        ctx.save_for_backward(theta, free, *data)
+        return theta.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+        theta, free, *data = ctx.saved_tensors
+        needed = ctx.needs_input_grad[4:]
+        curvature = ctx.plan.evaluate(ctx.objective.derivatives, theta, data)[2]
+        weights = (covariance(curvature, free) * torch.where(free, incoming, 0.0)).sum(1)
+        parts = []
+        for run in ctx.plan.chunks(theta.shape[-1], data[0].shape[1:].numel(), cached=True):
+            with torch.enable_grad():
+                point = theta[:, run].detach().requires_grad_()
+                part = [c[run].detach().requires_grad_(need) for c, need in zip(data, needed, strict=True)]
+                value = ctx.objective.value(point, *part).sum()
+                (score,) = torch.autograd.grad(value, point, create_graph=True)
+                inputs = [column for column in part if column.requires_grad]
+                parts.append(torch.autograd.grad(score, inputs, weights[:, run], materialize_grads=True))
+        silent = (weights == 0).all(0)
+        gradients = (g.masked_fill(silent.view(-1, *[1] * (g.ndim - 1)), 0.0) for g in join(parts))
+        return None, None, None, None, *(next(gradients) if need else None for need in needed)

@@ -1,0 +1,145 @@
+"""Damped projected Newton, and Fisher scoring, which is the same ascent with a simpler step."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchmr.inference.execution import Kernel, Plan
+from torchmr.inference.linalg import bounded_step, diagonal, diagonal_matrix, pressed, quadratic
+from torchmr.inference.loop import iterate
+from torchmr.inference.objective import Matrix, Problems, Solution, Value, Vector
+
+# Lengths are in the metric's standard errors. The last step is taken unchecked, and leaves an error near
+# the square of its length.
+LAST_STEP = 3e-4
+FIRST_DAMPING = 0.6
+FLAT_GRADIENT = 1e-10
+MAX_STEPS = 500
+
+
+class Ascent(NamedTuple):
+    trial: Vector  # the next point to evaluate; the answer, once done
+    theta: Vector  # the best point so far, which the next three fields describe
+    value: Value
+    gradient: Vector
+    curvature: Matrix
+    damping: Value
+    lower: Vector
+    upper: Vector
+    scale: Tensor  # Newton's metric, or the gain at which scoring stops
+
+
+def newton(problems: Problems, plan: Plan, metric: Matrix) -> Solution:
+    """Maximise from `problems.start`, damping the curvature towards the positive definite `metric`.
+
+    With the complete-data information as the metric, a fully damped step is an EM step, so the path stays
+    close to EM's and ends at the same one of several optima.
+    """
+
+    def evaluate(theta: Tensor, active: Tensor) -> tuple[Tensor, ...]:
+        return plan.evaluate(problems.objective.derivatives, theta, problems.data, active)
+
+    finished, theta = _ascend(evaluate, _newton_step, _start(problems, FIRST_DAMPING, metric), plan, ["trial"])
+    return Solution.of(theta, finished)
+
+
+def scoring(kernel: Kernel, problems: Problems, rows: Tensor, plan: Plan, gain: Value) -> tuple[Vector, Matrix]:
+    """Maximise a kernel of (value, gradient, information) until a step promises less than `gain`.
+
+    The problems are those at `rows` of the data. Returns the maximum, and the information close to it.
+    """
+
+    def evaluate(theta: Tensor, active: Tensor) -> tuple[Tensor, ...]:
+        return plan.evaluate(kernel, theta, problems.data, rows[active])
+
+    state = _start(problems, 1.0, gain)
+    _, theta, information = _ascend(evaluate, _scoring_step, state, plan, ["trial", "curvature"])
+    return theta, information
+
+
+def _start(problems: Problems, damping: float, scale: Tensor) -> Ascent:
+    start = problems.start
+    return Ascent(
+        start,
+        start.clone(),
+        torch.full_like(start[0], -math.inf),
+        torch.zeros_like(start),
+        start.new_zeros(len(start), *start.shape),
+        torch.full_like(start[0], damping),
+        problems.lower,
+        problems.upper,
+        scale,
+    )
+
+
+def _ascend(evaluate: Kernel, propose: Kernel, state: Ascent, plan: Plan, wanted: Sequence[str]) -> tuple[Tensor, ...]:
+    def step(state: Ascent, rows: Tensor) -> tuple[Ascent, Tensor]:
+        *fields, done = plan.call(propose, *state, *evaluate(state.trial, rows))
+        return Ascent._make([*fields, *state[len(fields) :]]), done
+
+    return iterate(step, state, MAX_STEPS, wanted)
+
+
+def _judge(state: Ascent, value: Value, gradient: Vector, curvature: Matrix) -> tuple[Ascent, Tensor, Value]:
+    """Keep the trial point if it is no worse. Also gives that choice, and the gain over the forecast."""
+    step = state.trial - state.theta
+    slope = (state.gradient * step).sum(0)
+    # Near the top, rounding hides the change in value, but the gradients at both ends still measure it.
+    gain = torch.where(
+        (slope.abs() < 1e-7) & ((value - state.value).abs() < 1e-5),
+        (slope + (gradient * step).sum(0)) / 2,
+        value - state.value,
+    )
+    accepted = (gain >= 0) & curvature.sum((0, 1)).isfinite()
+    ratio = torch.where(state.value.isinf(), 1.0, gain / (slope - quadratic(state.curvature, step) / 2))
+    state = state._replace(
+        theta=torch.where(accepted, state.trial, state.theta),
+        value=torch.where(accepted, value, state.value),
+        gradient=torch.where(accepted, gradient, state.gradient),
+        curvature=torch.where(accepted, curvature, state.curvature),
+    )
+    return state, accepted, ratio
+
+
+def _move(state: Ascent, step: Vector, damping: Value, done: Tensor) -> tuple[Tensor, ...]:
+    """The changing fields of the next state, then `done`. A problem that cannot be evaluated ends as NaN."""
+    broken = ~(state.value + step.sum(0)).isfinite()
+    trial = (state.theta + step).clamp(state.lower, state.upper).masked_fill(broken, math.nan)
+    return trial, state.theta, state.value, state.gradient, state.curvature, damping, done | broken
+
+
+def _newton_step(*tensors: Tensor) -> tuple[Tensor, ...]:
+    state, accepted, ratio = _judge(Ascent(*tensors[:-3]), *tensors[-3:])
+    # The metric dates from the start. Where the surface has become steeper since, it is raised to match.
+    information = torch.maximum(diagonal(state.scale), diagonal(state.curvature)) + 1e-100
+    metric = state.scale + diagonal_matrix(information - diagonal(state.scale))
+    error = (ratio - 1).abs()
+    factor = torch.where(error < 0.25, 1 / 3, torch.where(error < 0.5, 1.0, 2.0))
+    damping = torch.where(
+        accepted, torch.minimum(state.damping * factor, state.damping.clamp(min=1)), (4 * state.damping).clamp(min=0.05)
+    )
+    free = ~pressed(state.gradient, state.theta, state.lower, state.upper)
+    steepness = (state.gradient.square() * free / information).sum(0).sqrt()
+    # Damping that fades with the gradient keeps convergence quadratic, and a singular curvature solvable.
+    weight = torch.where(damping > 1, damping, damping * (3 * steepness).clamp(max=1))
+    blend = torch.addcmul(weight * metric, (1 - weight).clamp(min=0), state.curvature)
+    floor = information * (0.03 * weight + 1e-12)
+    step, definite = bounded_step(blend, state.gradient, state.theta, state.lower, state.upper, floor)
+    length = quadratic(metric, step).clamp(min=0).sqrt()
+    # A longer step than one standard error, or than EM's, could land in another optimum's basin.
+    reach = (2 * steepness).clamp(min=1) / (10 * damping).clamp(min=1) ** (~accepted).to(length.dtype)
+    done = (definite & (length * damping.clamp(min=1) < LAST_STEP)) | (steepness < FLAT_GRADIENT)
+    return _move(state, step * (reach / length).clamp(max=1) * (steepness >= FLAT_GRADIENT), damping, done)
+
+
+def _scoring_step(*tensors: Tensor) -> tuple[Tensor, ...]:
+    state, accepted, ratio = _judge(Ascent(*tensors[:-3]), *tensors[-3:])
+    # The information understates the curvature when the model fits badly; shorter steps then do better.
+    damping = state.damping * torch.where(accepted, torch.where(ratio < 0.4, 1.6, 1.0), 2.0)
+    floor = diagonal(state.curvature) * 1e-10 + 1e-100
+    step, _ = bounded_step(state.curvature, state.gradient, state.theta, state.lower, state.upper, floor)
+    step = step / damping
+    return _move(state, step, damping, quadratic(state.curvature, step) < 2 * state.scale)

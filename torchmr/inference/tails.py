@@ -1,0 +1,56 @@
+"""Logarithms of tail probabilities, accurate where the probabilities themselves underflow."""
+
+import math
+
+import torch
+from torch import Tensor
+
+Z_95 = 1.959963984540054  # half the width of a 95% normal interval
+UNDERFLOW = 1e-280
+FRACTION_TERMS = 40  # so far out, the continued fractions settle within ten
+
+
+def normal_log_p(z: Tensor) -> Tensor:
+    """log P(|Z| > |z|)."""
+    # Through erfcx, which neither underflows nor loses its gradient in the tail.
+    scaled = z.abs() / math.sqrt(2)
+    return torch.special.erfcx(scaled).log() - scaled.square()
+
+
+def chi2_log_p(statistic: Tensor, df: Tensor) -> Tensor:
+    """log P(χ²(df) > statistic). It carries no gradient."""
+    a, x = torch.broadcast_tensors(df.detach() / 2, statistic.detach() / 2)
+    p = torch.special.gammaincc(a, x)
+    far = p < UNDERFLOW
+    log_p = p.log()
+    if far.any():
+        a, x = a[far], x[far]
+        # Legendre's continued fraction for the upper incomplete gamma function.
+        fraction = torch.zeros_like(x)
+        for n in range(FRACTION_TERMS, 0, -1):
+            fraction = n * (a - n) / (x + 2 * n + 1 - a + fraction)
+        value = a * x.log() - x - a.lgamma() - (x + 1 - a + fraction).log()
+        log_p[far] = value.masked_fill(x.isinf(), -math.inf)
+    return log_p
+
+
+def t_log_p(t: Tensor, df: Tensor) -> Tensor:
+    """log P(|T(df)| > |t|). It carries no gradient."""
+    from scipy.special import stdtr
+
+    t, df = torch.broadcast_tensors(t.detach().abs(), df.detach().to(t.dtype))
+    p = 2 * torch.as_tensor(stdtr(df.cpu().numpy(), -t.cpu().numpy()), device=t.device)
+    far = p < UNDERFLOW
+    log_p = p.log()
+    if far.any():
+        t, df = t[far], df[far]
+        # The continued fraction for the incomplete beta function I_x(df/2, 1/2).
+        a, log_x = df / 2, df.log() - torch.logaddexp(df.log(), 2 * t.log())
+        x, fraction = log_x.exp(), torch.ones_like(t)
+        for m in range(FRACTION_TERMS, -1, -1):
+            fraction = 1 - (a + m) * (a + m + 0.5) * x / ((a + 2 * m) * (a + 2 * m + 1)) / fraction
+            if m:
+                fraction = 1 + m * (0.5 - m) * x / ((a + 2 * m - 1) * (a + 2 * m)) / fraction
+        log_beta = a.lgamma() + math.lgamma(0.5) - (a + 0.5).lgamma()
+        log_p[far] = a * log_x + (-x).log1p() / 2 - a.log() - log_beta - fraction.log()
+    return log_p

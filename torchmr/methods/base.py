@@ -1,0 +1,134 @@
+"""What a method has to supply. Batching, masks, devices, statuses and results come from `driver`."""
+
+import inspect
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from torchmr.data.batch import Batch
+from torchmr.data.block import Block
+from torchmr.data.pairs import Pairs
+from torchmr.data.result import Result
+from torchmr.data.summary import Row
+from torchmr.inference.draws import Draws
+from torchmr.inference.execution import Plan
+from torchmr.inference.tails import Z_95, normal_log_p
+
+Columns = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A method's output for one block. Every tensor starts with the block's pair axes."""
+
+    terms: dict[str, Columns]  # the rows of the results table, the main term first
+    details: Columns = field(default_factory=dict)  # per pair, and not in the table
+    variants: Columns = field(default_factory=dict)  # [pair, snp, ...]
+
+
+@dataclass(frozen=True)
+class Job:
+    """What stays the same for all the blocks of a call."""
+
+    plan: Plan
+    seed: int
+    shared: Any = None  # from `Method.prepare`
+
+    def draws(self, block: Block) -> Draws:
+        """Random numbers for each pair of a packed block.
+
+        They are keyed on which variants' effects agree in sign. That tells pairs apart, yet is untouched by
+        allele coding, units, precision and the small changes that a gradient check makes.
+        """
+        effects = torch.cat([torch.atleast_3d(block["beta" + side].detach()) for side in block.effects], 2)
+        return Draws.seeded(self.seed, effects[..., 0] * effects[..., -1] > 0)
+
+
+class Method(nn.Module):
+    """An estimator. Options go to the constructor; data and the seed go to the call."""
+
+    name: ClassVar[str]
+    accepts: ClassVar[type[Batch]] = Pairs
+    inputs: ClassVar[tuple[str, ...]] = ()  # further data that the call takes by keyword
+    words: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # for columns that hold codes
+    uses_ld: ClassVar[bool] = False
+    # True for a closed form that takes clean blocks as they broadcast, and copes with too few variants.
+    # Other methods get packed blocks of the pairs that passed `screen`, and must accept an empty one.
+    broadcasts: ClassVar[bool] = False
+
+    def forward(
+        self,
+        data: Batch,
+        *,
+        seed: int = 0,
+        device: str | torch.device | None = None,
+        compile: bool | None = None,
+        **inputs: Any,
+    ) -> Result:
+        """Fit every pair in `data`.
+
+        Parameters
+        ----------
+        seed : int
+            Fixes all resampling.
+        device : optional
+            Where to compute, a block at a time. By default, where the data are. Results are returned there.
+        compile : bool, optional
+            Whether to use torch.compile. By default it is used for jobs large enough to repay it.
+        """
+        from torchmr.methods.driver import run
+
+        return run(self, data, seed, device, compile, inputs)
+
+    def fit_block(self, block: Block, job: Job) -> Fit:
+        raise NotImplementedError
+
+    def prepare(self, data: Batch, plan: Plan, **inputs: Any) -> Any:
+        """Work done once for the whole call. It reaches each block as `job.shared`."""
+        return None
+
+    def screen(self, block: Block, job: Job, status: Tensor) -> Tensor:
+        """Add to `status` the method's reasons not to fit a pair."""
+        return status
+
+    def min_snps(self, data: Batch) -> int:
+        return 1
+
+    @property
+    def fits(self) -> int:
+        """How many iterative fits a pair takes, which sizes the progress bar and decides on compiling."""
+        return 0
+
+    @property
+    def footprint(self) -> int:
+        """How many numbers a pair holds while its block is fitted, if that exceeds its variants."""
+        return 32
+
+    @staticmethod
+    def describe(rows: Mapping[str, Row]) -> list[str]:
+        """Remarks for the printed summary, from one pair's rows."""
+        return []
+
+    @property
+    def options(self) -> dict[str, Any]:
+        parameters = inspect.signature(type(self)).parameters.values()
+        return {p.name: getattr(self, p.name) for p in parameters if p.default is not p.empty}
+
+    def extra_repr(self) -> str:
+        defaults = inspect.signature(type(self)).parameters
+        return ", ".join(f"{k}={v!r}" for k, v in self.options.items() if repr(v) != repr(defaults[k].default))
+
+
+def p_columns(log_p: Tensor, prefix: str = "") -> Columns:
+    return {f"{prefix}pvalue": log_p.exp(), f"{prefix}neg_log10_p": (log_p / math.log(10)).abs()}
+
+
+def normal_term(estimate: Tensor, se: Tensor, log_p: Tensor | None = None) -> Columns:
+    """The standard columns for a normal estimate. `log_p` replaces the Wald test."""
+    interval = {"ci_low": estimate - Z_95 * se, "ci_high": estimate + Z_95 * se}
+    test = p_columns(normal_log_p(estimate / se) if log_p is None else log_p)
+    return {"estimate": estimate, "se": se, **interval, **test}

@@ -1,0 +1,126 @@
+"""The inverse-variance weighted estimate (Burgess, Butterworth and Thompson 2013)."""
+
+import math
+from collections.abc import Mapping
+from typing import ClassVar, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchmr.data.block import Block, dot
+from torchmr.data.options import one_of
+from torchmr.data.pairs import Pairs
+from torchmr.data.status import Status
+from torchmr.data.summary import Row, number, probability
+from torchmr.inference.tails import chi2_log_p
+from torchmr.methods.base import Fit, Job, Method, normal_term, p_columns
+from torchmr.methods.correlation import ld_factor, whiten
+from torchmr.methods.likelihood import Likelihood, root_mean_square, whole
+
+
+class Sums(NamedTuple):
+    """Σw·x², Σw·x·y and Σw·y² for the weights w = 1/sy², and whether an LD matrix could be used."""
+
+    xx: Tensor
+    xy: Tensor
+    yy: Tensor
+    valid: Tensor | None = None
+
+    @classmethod
+    def of(cls, block: Block) -> "Sums":
+        x, y, sy = block["beta_exposure"], block["beta_outcome"], block["se_outcome"]
+        if "ld" in block:
+            used = block["used_exposure"] * block["used_outcome"]
+            factor, valid = ld_factor(block["ld"], used)
+            x, y = whiten(factor, x * used / sy, y * used / sy)
+            return cls(dot(x, x), dot(x, y), dot(y, y), valid)
+        weight = block["used_outcome"] / sy.square()
+        weighted = weight * y
+        return cls(dot(x.square(), weight), dot(x, weighted), dot(block["used_exposure"], weighted * y))
+
+
+class IVW(Method):
+    """Regress the outcome effects on the exposure effects through the origin, with weights 1/se_outcome².
+
+    It assumes that pleiotropy averages out, and needs one variant, for which it is the Wald ratio. With
+    `Pairs(ld=...)` it is generalised least squares. See docs/ivw.md.
+
+    Parameters
+    ----------
+    effects : "random" or "fixed"
+        "random" multiplies the standard error by max(1, √(Q/(n − 1))), as TwoSampleMR's default does.
+    """
+
+    name = "ivw"
+    broadcasts = True
+    uses_ld = True
+    words: ClassVar = {"estimator": ("wald_ratio", "fixed_effect", "random_effects")}
+
+    def __init__(self, effects: Literal["random", "fixed"] = "random") -> None:
+        super().__init__()
+        self.effects = one_of("effects", effects, "random", "fixed")
+
+    def fit_block(self, block: Block, job: Job) -> Fit:
+        n, sums = block["n"], Sums.of(block)
+        status = torch.zeros_like(n, dtype=torch.int8)
+        if sums.valid is not None:
+            status = Status.SINGULAR_LD.where(~sums.valid, status)
+        status = Status.NO_EXPOSURE_EFFECT.where(sums.xx == 0, status)
+        failed, single = status != 0, n < 2
+        information = sums.xx.masked_fill(failed, 1.0)
+        estimate, se_fixed = sums.xy / information, information.rsqrt()
+        q, df = (sums.yy - estimate * sums.xy).clamp(min=0), (n - 1).clamp(min=1).double()
+        random = self.effects == "random"
+        se = se_fixed * (q / df).clamp(min=1).masked_fill(single, 1.0).sqrt() if random else se_fixed
+        q = q.masked_fill(single, math.nan)
+        strength = dot((block["beta_exposure"] / block["se_exposure"]).square(), block["used_outcome"])
+        columns = {
+            **normal_term(estimate, se),
+            "se_fixed": se_fixed,
+            "q": q,
+            **p_columns(chi2_log_p(q, df), "q_"),
+            "mean_f": strength / n.clamp(min=1),
+        }
+        columns = {name: value.masked_fill(failed, math.nan) for name, value in columns.items()}
+        estimator = torch.full_like(status, 1 + random).masked_fill(single, 0)
+        return Fit({"causal": columns | {"estimator": estimator, "status": status}})
+
+    def likelihood(self, pairs: Pairs) -> "IVWLikelihood":
+        """The fixed-effect likelihood, y ~ N(slope·x, sy²), with a slope for each pair that starts at 0."""
+        return IVWLikelihood(self, pairs)
+
+    @staticmethod
+    def describe(rows: Mapping[str, Row]) -> list[str]:
+        row = rows["causal"]
+        strength = f"mean F = {number(row['mean_f'], 3)}."
+        if row["estimator"] == "wald_ratio":
+            return [f"one variant, so this is the Wald ratio; {strength}"]
+        heterogeneity = f"Cochran's Q = {number(row['q'])} on {row['n_snps'] - 1} df, p = {probability(row, 'q_')}"
+        return [f"{row['estimator'].replace('_', ' ')}; {heterogeneity}; {strength}"]
+
+
+class IVWLikelihood(Likelihood):
+    unit: Tensor
+    raw_slope: Tensor
+
+    def __init__(self, method: IVW, pairs: Pairs) -> None:
+        super().__init__(method, pairs)
+        block = whole(pairs)
+        x, y = (root_mean_square(block[name], block["mask"]) for name in ("beta_exposure", "beta_outcome"))
+        self.register_buffer("unit", self.shaped(y / x))
+        self.add_parameter("raw_slope", torch.zeros_like(x))
+
+    @property
+    def slope(self) -> Tensor:
+        return self.raw_slope * self.unit
+
+    def log_likelihood(self, block: Block) -> Tensor:
+        mask, sy = block["mask"], block["se_outcome"]
+        z = (block["beta_outcome"] - self.flat(self.slope)[:, None] * block["beta_exposure"]) * mask / sy
+        spread = sy.log() + math.log(2 * math.pi) / 2
+        if "ld" not in block:
+            return -(z.square() / 2 + spread * mask).sum(1)
+        factor, valid = ld_factor(block["ld"], mask)
+        (z,) = whiten(factor, z)
+        terms = z.square() / 2 + spread * mask + factor.diagonal(dim1=1, dim2=2).log()
+        return -terms.sum(1).masked_fill(~valid, math.nan)

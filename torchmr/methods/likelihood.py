@@ -1,0 +1,58 @@
+"""The base of the trainable likelihoods: one set of parameters for each pair of a batch."""
+
+import torch
+from torch import Tensor, nn
+
+from torchmr.data.batch import Batch
+from torchmr.data.block import Block
+from torchmr.methods.base import Method
+from torchmr.methods.driver import check_data
+
+
+class Likelihood(nn.Module):
+    """Calling it gives each pair's log-likelihood, summed over variants, for any torch optimiser to raise.
+
+    Parameters are stored unconstrained and on the scale of the data that the module was made from, so one
+    learning rate suits all pairs. Properties give them in the input's units.
+    """
+
+    def __init__(self, method: Method, data: Batch) -> None:
+        super().__init__()
+        check_data(method, data)
+        self.method, self.batch_shape = method, data.batch_shape
+
+    def forward(self, data: Batch) -> Tensor:
+        check_data(self.method, data)
+        if data.batch_shape != self.batch_shape:
+            raise ValueError(
+                f"This likelihood has parameters for a batch of shape {list(self.batch_shape)}, but the data's "
+                f"is {list(data.batch_shape)}. Make one for these data with model.likelihood(data)."
+            )
+        return self.log_likelihood(whole(data)).view(self.batch_shape).to(data.dtype)
+
+    def log_likelihood(self, block: Block) -> Tensor:
+        raise NotImplementedError
+
+    def shaped(self, values: Tensor) -> Tensor:
+        """[pair, ...] as [*batch, ...]."""
+        return values.reshape((*self.batch_shape, *values.shape[1:]))
+
+    def flat(self, values: Tensor) -> Tensor:
+        """[*batch, ...] as float64 [pair, ...]."""
+        return values.reshape((self.batch_shape.numel(), *values.shape[len(self.batch_shape) :])).double()
+
+    def add_parameter(self, name: str, start: Tensor) -> None:
+        self.register_parameter(
+            name, nn.Parameter(self.shaped(start.detach()).clone(memory_format=torch.contiguous_format))
+        )
+
+
+def whole(data: Batch) -> Block:
+    """All of the data as one flat, clean block."""
+    return data.block().clean(data.device).flatten()
+
+
+def root_mean_square(values: Tensor, mask: Tensor) -> Tensor:
+    """A detached unit for each pair; 1 where the values give none."""
+    unit = ((values.detach().square() * mask).sum(1) / mask.sum(1)).sqrt()
+    return torch.where(unit > 0, unit, 1.0)

@@ -1,0 +1,190 @@
+"""PCMR's options, the order of its analysis, and its rows."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from torchmr.data.batch import Batch
+from torchmr.data.block import Block
+from torchmr.data.options import between, one_of, replicates, whole_number
+from torchmr.data.pairs import Pairs
+from torchmr.data.status import Status
+from torchmr.data.summary import Row
+from torchmr.inference.draws import Draws
+from torchmr.inference.execution import Plan
+from torchmr.inference.solve import Solver
+from torchmr.methods.base import Fit, Job, Method
+from torchmr.methods.driver import check_data
+from torchmr.methods.pcmr import rows
+from torchmr.methods.pcmr.background import LEAST_VARIANTS, Background
+from torchmr.methods.pcmr.bootstrap import Refits, bootstrap
+from torchmr.methods.pcmr.fitting import Fitted, Fitter
+from torchmr.methods.pcmr.likelihood import PCMRLikelihood
+from torchmr.methods.pcmr.mixture import Mixture
+from torchmr.methods.pcmr.pleiotropy import fit_degrees, null_separations
+from torchmr.methods.pcmr.sample import Sample
+
+MOST_FAILED = 0.05
+
+
+class PCMR(Method):
+    """Cluster the variants by slope, test for correlated pleiotropy, and test the largest cluster's slope.
+
+    It assumes independent variants, of which the largest cluster is free of correlated pleiotropy, and needs
+    more variants than parameters (six by default). Call it as `model(pairs, background=None, seed=0)`, the
+    background being `Pairs` of random, LD-pruned variants of the same studies. docs/pcmr.md gives the
+    formulas, the columns and the departures from the authors' software.
+
+    Slopes, variances and the intercept are differentiable in the data. They jump where the data cross into
+    another optimum's basin, and the `causal` estimate also where another cluster becomes the largest.
+
+    Parameters
+    ----------
+    clusters : int
+    effects : "random" or "fixed"
+        Whether slopes vary within a cluster.
+    intercept : bool
+        True reproduces the paper, but makes the answer depend on allele coding.
+    weights : "equal" or "estimated"
+        Estimated weights are for clustering and AIC or BIC. They give no causal p-value.
+    rho : float, optional
+        The correlation of the two studies' errors. By default the background's, or 0 without one.
+    solver : "newton", "em" or "gradient"
+    n_boot : int
+        Bootstrap samples. 0 skips them, with the intervals and the pleiotropy test.
+    n_null, n_null_boot : int
+        Null data sets for the pleiotropy test (0 skips it), and bootstrap samples of each.
+    """
+
+    name = "pcmr"
+    inputs = ("background",)
+    words: ClassVar = {"preferred": ("causal", "single")}
+
+    def __init__(
+        self,
+        clusters: int = 2,
+        *,
+        effects: Literal["random", "fixed"] = "random",
+        intercept: bool = False,
+        weights: Literal["equal", "estimated"] = "equal",
+        rho: float | None = None,
+        solver: Solver = "newton",
+        n_boot: int = 1000,
+        n_null: int = 100,
+        n_null_boot: int = 30,
+    ) -> None:
+        super().__init__()
+        self.clusters = whole_number("clusters", clusters, 1, 50)
+        self.effects = one_of("effects", effects, "random", "fixed")
+        self.intercept = one_of("intercept", intercept, False, True)
+        self.weights = one_of("weights", weights, "equal", "estimated")
+        self.rho = None if rho is None else between("rho", rho, -1, 1)
+        self.solver = one_of("solver", solver, "newton", "em", "gradient")
+        self.n_boot = replicates("n_boot", n_boot)
+        self.n_null = whole_number("n_null", n_null, 5, 10_000, or_zero=True)
+        self.n_null_boot = whole_number("n_null_boot", n_null_boot, 2, 10_000)
+
+    @property
+    def mixture(self) -> Mixture:
+        return Mixture(self.clusters, self.effects == "random", self.intercept, self.weights == "estimated")
+
+    @property
+    def null_sets(self) -> int:
+        return self.n_null if self.n_boot and self.clusters > 1 else 0
+
+    @property
+    def fits(self) -> int:
+        return 3 + self.clusters + self.n_boot + self.null_sets * self.n_null_boot
+
+    @property
+    def footprint(self) -> int:
+        return max(self.n_boot * self.clusters // 2, self.null_sets, self.mixture.size**2)
+
+    def min_snps(self, data: Batch) -> int:
+        return self.mixture.free + 1
+
+    def prepare(self, data: Batch, plan: Plan, background: Any = None, **inputs: Any) -> Background | None:
+        return None if background is None else Background.of(background, data, plan)
+
+    def screen(self, block: Block, job: Job, status: Tensor) -> Tensor:
+        status = Status.NO_EXPOSURE_EFFECT.where((block["beta_exposure"] != 0).sum(1) <= self.mixture.free, status)
+        if job.shared is None:
+            return status
+        status = Status.BACKGROUND_TOO_SMALL.where(job.shared.size[block.index] < LEAST_VARIANTS, status)
+        return Status.BACKGROUND_MISMATCH.where(job.shared.mismatched(block), status)
+
+    def fit_block(self, block: Block, job: Job) -> Fit:
+        background = None if job.shared is None else job.shared.select(block.index)
+        sample = Sample.of(block, *self._noise(background, block.index))
+        fitter = Fitter(self.mixture, self.solver, job.plan)
+        fitted, log_p = self._fit_and_test(fitter, sample)
+        one = Fitter(replace(self.mixture, clusters=1), self.solver, job.plan.eager())
+        single, single_log_p = self._fit_and_test(one, sample) if self.clusters > 1 else (fitted, log_p)
+
+        draws = job.draws(block)
+        refits = bootstrap(fitter, sample, draws.fork("bootstrap"), self.n_boot) if self.n_boot else None
+        degrees, degrees_se, null_failed = self._null(fitter, sample, fitted, single, background, draws)
+        unstable = null_failed if refits is None else null_failed | (refits.failed > MOST_FAILED)
+        refits = Refits.blank(fitted) if refits is None else refits.without(unstable)
+
+        terms = {"causal": rows.causal(fitter.mixture, sample, fitted, log_p, refits, degrees, degrees_se)}
+        terms |= rows.clusters(fitter.mixture, sample, fitted, refits)
+        terms["single"] = rows.single(one.mixture, sample, single, single_log_p, one.slope_se(single, sample))
+        for term, columns in terms.items():
+            fit = single if term == "single" else fitted
+            untested = columns["pvalue"].isnan() & (term in ("causal", "single") and self.weights == "equal")
+            status = Status.NOT_CONVERGED.where(~fit.converged | untested, torch.zeros_like(unstable, dtype=torch.int8))
+            terms[term] = rows.blank(columns, ~fit.converged)
+            terms[term]["status"] = Status.UNSTABLE_RESAMPLING.where(unstable & (term != "single"), status)
+        membership = fitter.membership(fitted, sample)
+        variants = {"membership": membership.sum(3), "direct_prob": membership[..., 1].sum(2)}
+        details = rows.by_cluster(fitter.mixture, sample, fitted)
+        return Fit(terms, rows.blank(details, ~fitted.converged), rows.blank(variants, ~fitted.converged))
+
+    def _noise(self, background: Background | None, index: Tensor) -> tuple[Tensor, Tensor]:
+        """ρ and the starting σ² of the pairs at `index`, to which the background is already cut."""
+        zero = torch.zeros_like(index, dtype=torch.float64)
+        if background is None:
+            return zero + (self.rho or 0.0), zero
+        return background.rho if self.rho is None else zero + self.rho, background.direct
+
+    def _fit_and_test(self, fitter: Fitter, sample: Sample) -> tuple[Fitted, Tensor]:
+        fitted = fitter.fit(sample)
+        if self.weights == "estimated":  # the test would reject a true null far too often
+            return fitted, torch.full_like(fitted.value, math.nan)
+        return fitted, fitter.causality_log_p(fitted, sample)
+
+    def _null(
+        self,
+        fitter: Fitter,
+        sample: Sample,
+        fitted: Fitted,
+        single: Fitted,
+        background: Background | None,
+        draws: Draws,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """c, its standard error, and whether too many of the null refits failed."""
+        if not self.null_sets:
+            missing = torch.full_like(fitted.value, math.nan)
+            return missing, missing, torch.zeros_like(fitted.converged)
+        noise = fitted.theta[self.mixture.direct] if background is None else background
+        null, failed = null_separations(
+            fitter, sample, single.theta[0], noise, draws.fork("null"), self.null_sets, self.n_null_boot
+        )
+        degrees, se = fit_degrees(null, draws.fork("degrees"), fitter.plan)
+        return degrees, se, (failed.mean(1) > MOST_FAILED) | ~null.isfinite().all(1) | ~single.converged
+
+    def likelihood(self, pairs: Pairs, background: Pairs | None = None) -> PCMRLikelihood:
+        """The mixture's log-likelihood as a module with one set of parameters for each pair."""
+        check_data(self, pairs)
+        index = torch.arange(pairs.batch_shape.numel(), device=pairs.device)
+        learned = self.prepare(pairs, Plan.make(pairs.device), background)
+        return PCMRLikelihood(self, pairs, self.mixture, *self._noise(learned, index))
+
+    @staticmethod
+    def describe(terms: Mapping[str, Row]) -> list[str]:
+        return rows.describe(terms)

@@ -1,0 +1,107 @@
+"""Every method by name, and `fit`, which runs several and makes one table."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from torchmr.data.batch import Batch
+from torchmr.data.pairs import Pairs, read_pairs
+from torchmr.data.result import Result
+from torchmr.methods.base import Method
+from torchmr.methods.driver import check_data
+from torchmr.methods.ivw import IVW
+from torchmr.methods.pcmr.method import PCMR
+
+_CLASSES: tuple[type[Method], ...] = (IVW, PCMR)
+METHODS = {method.name: method for method in _CLASSES}
+
+Choice = str | Method | type[Method]
+Source = Batch | pd.DataFrame | str | PathLike[str]
+
+
+def method_class(name: str) -> type[Method]:
+    if name.strip().lower() not in METHODS:
+        raise ValueError(f"There is no method {name!r}. The methods are: {', '.join(METHODS)}.")
+    return METHODS[name.strip().lower()]
+
+
+def fit(
+    data: Source,
+    methods: Choice | Iterable[Choice] = "ivw",
+    *,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    compile: bool | None = None,
+    background: Source | None = None,
+) -> pd.DataFrame:
+    """Run methods on every pair and return the results table: a row for each pair, method and term.
+
+    Parameters
+    ----------
+    data : Pairs, DataFrame or path
+    methods : names or configured modules
+        For example `["ivw", mr.PCMR(clusters=3)]`.
+    seed, device, compile
+        As in a method's own call.
+    background : Pairs, DataFrame or path, optional
+        Random variants of the same studies, for the methods that use them.
+    """
+    chosen = [methods] if isinstance(methods, str | Method | type) else methods
+    models = [_as_method(choice) for choice in chosen]
+    inputs = {} if background is None else {"background": _as_data(background)}
+    return results_table(fit_each(_as_data(data), models, seed=seed, device=device, compile=compile, **inputs))
+
+
+def fit_each(data: Batch, models: Sequence[Method], **arguments: Any) -> dict[str, Result]:
+    """Each model's result, by its name in the table. Every model is checked before the first is run."""
+    if not models:
+        raise ValueError(f"Name at least one method: {', '.join(METHODS)}.")
+    for model in models:
+        check_data(model, data)
+    optional = {name for method in METHODS.values() for name in method.inputs} & set(arguments)
+    for name in optional - {name for model in models for name in model.inputs}:
+        warnings.warn(f"None of the chosen methods uses the {name}.", stacklevel=3)
+    results = {}
+    for model in models:
+        # One method with two sets of options needs two names.
+        options = model.extra_repr() if any(m.name == model.name and repr(m) != repr(model) for m in models) else ""
+        label = f"{model.name}({options})" if options else model.name
+        if label not in results:
+            with torch.no_grad():
+                given = {k: v for k, v in arguments.items() if k not in optional or k in model.inputs}
+                results[label] = model(data, **given)
+    return results
+
+
+def results_table(results: dict[str, Result]) -> pd.DataFrame:
+    """One table, in which each pair's rows are together."""
+    frames = [result.to_frame(label) for label, result in results.items()]
+    if len(frames) == 1:
+        return frames[0]
+    pairs = next(iter(results.values())).n_snps.numel()
+    terms = [len(result.terms) for result in results.values()]
+    starts = np.cumsum([0, *terms]) * pairs
+    rows = [start + np.arange(pairs * n).reshape(pairs, n) for start, n in zip(starts, terms, strict=False)]
+    table = pd.concat(frames, ignore_index=True).take(np.hstack(rows).ravel()).reset_index(drop=True)
+    table.attrs["settings"] = {label: dict(result.settings) for label, result in results.items()}
+    return table
+
+
+def _as_method(choice: Choice) -> Method:
+    if isinstance(choice, str):
+        return method_class(choice)()
+    model = choice() if isinstance(choice, type) else choice
+    if not isinstance(model, Method):
+        raise TypeError(f"A method is a name or a torchmr module, not {choice!r}.")
+    return model
+
+
+def _as_data(source: Source) -> Batch:
+    if isinstance(source, pd.DataFrame):
+        return Pairs.from_frame(source)
+    return read_pairs(source) if isinstance(source, str | PathLike) else source

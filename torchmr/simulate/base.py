@@ -1,0 +1,63 @@
+"""What the simulators share."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from torchmr.data.batch import Batch
+from torchmr.data.options import seed_number, whole_number
+from torchmr.inference.draws import Draws
+from torchmr.inference.execution import Plan, choose_device
+
+Data = TypeVar("Data", bound=Batch)
+
+GENOME_WIDE_Z = 5.451310437845478  # p = 5e-8
+
+
+@dataclass(frozen=True)
+class Simulation(Generic[Data]):
+    """Simulated data, what is true of them, and random variants of the same studies if those were asked for."""
+
+    data: Data
+    truth: dict[str, Tensor]
+    background: Data | None = None
+
+
+def generate(
+    design: Callable[[Draws], dict[str, Tensor]], n: int, width: int, seed: int, device: str | torch.device
+) -> dict[str, Tensor]:
+    """Run a design for `n` data sets of `width` variants. Its tensors are [data set, snp, ...].
+
+    If it gives a `mask`, each data set keeps only those variants, padded with NaN to the longest.
+    """
+    plan = Plan.make(choose_device(device))
+    n = whole_number("n", n, 1, 10**8)
+    root = Draws(torch.zeros(1, dtype=torch.int64, device=plan.device)).fork(seed_number(seed))
+    parts = []
+    for run in plan.chunks(n, width, cached=True):
+        part = design(root.fork(torch.arange(run.start, run.stop, device=plan.device)))
+        if "mask" in part:
+            order = part["mask"].logical_not().argsort(dim=1, stable=True)[:, : int(part["mask"].sum(1).max())]
+            rows = torch.arange(len(order), device=plan.device)[:, None]
+            kept = part["mask"][rows, order]
+            part = {name: _blanked(values[rows, order], kept) for name, values in part.items()}
+        parts.append(part)
+    longest = max(next(iter(part.values())).shape[1] for part in parts)
+    return {name: torch.cat([_padded(part[name], longest) for part in parts]) for name in parts[0]}
+
+
+def _blanked(values: Tensor, kept: Tensor) -> Tensor:
+    return values.masked_fill(~kept.view(*kept.shape, *[1] * (values.ndim - 2)), _blank(values))
+
+
+def _padded(values: Tensor, width: int) -> Tensor:
+    padding = values.new_full((len(values), width - values.shape[1], *values.shape[2:]), _blank(values))
+    return torch.cat([values, padding], 1)
+
+
+def _blank(values: Tensor) -> float:
+    return math.nan if values.is_floating_point() else 0
