@@ -46,6 +46,9 @@ class Batch:
 
     def _store(self, values: Mapping[str, Any], labels: Mapping[str, Any]) -> None:
         given = {name: value for name, value in values.items() if value is not None}
+        for name in values:
+            if name.startswith(("beta", "se")) and name not in given:
+                raise ValueError(f"{name} is required.")
         devices = {value.device for value in given.values() if isinstance(value, Tensor)}
         if len(devices) > 1:
             raise ValueError(f"The inputs are on several devices ({', '.join(sorted(map(str, devices)))}).")
@@ -168,6 +171,11 @@ class Batch:
         name = next(name for name in ("beta_" + side, "beta") if name in self._columns)
         return Labels.numbered(tuple(self._aligned()[name].shape[: len(self.batch_shape)]))
 
+    def is_named(self, side: str) -> bool:
+        """Whether the user named the exposures or outcomes, which otherwise have numbers or a stand-in."""
+        names = self.trait_labels(side).names
+        return not isinstance(names, pd.RangeIndex) and list(names[:2]) != [side]
+
     def names(self, side: str, pairs: np.ndarray | None = None) -> pd.Index:
         """The exposure's or outcome's name for every pair, or for those at some flat positions."""
         labels = self.trait_labels(side)
@@ -257,7 +265,7 @@ class Batch:
 
     def _labels_at(self, index: Tensor) -> dict[str, Labels]:
         taken, flat = {}, index.cpu().numpy()
-        for name, labels in self.labels.items():
+        for name, labels in ({side: self.trait_labels(side) for side in ("exposure", "outcome")} | self.labels).items():
             if name != "snp":
                 taken[name] = Labels(labels.flat(self.batch_shape)[flat], labels.names)
             elif self._padded:
@@ -273,8 +281,8 @@ def _as_tensor(name: str, value: Any, device: torch.device) -> Tensor:
     if not isinstance(value, Tensor):
         try:
             # Masked arrays and pandas' nullable types say "missing" in their own ways.
-            array = value.to_numpy(float, na_value=np.nan) if hasattr(value, "iloc") else value
-            array = np.ma.filled(np.ma.asarray(array), np.nan) if np.ma.isMaskedArray(array) else array
+            array = value.astype(float).to_numpy() if hasattr(value, "iloc") else value
+            array = np.ma.filled(array.astype(float), np.nan) if np.ma.isMaskedArray(array) else array
             narrow = getattr(array, "dtype", None) == np.float32
             value = torch.from_numpy(np.require(array, np.float32 if narrow else np.float64, ["C", "W"]))
         except (TypeError, ValueError) as error:

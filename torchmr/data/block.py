@@ -139,7 +139,9 @@ class Block:
                 if label == "snp":
                     shape = [len(slots), *[1] * (column.ndim - 1)]
                     shape[axis] = width
-                    taken = column.take_along_dim(slots.view(shape), axis)
+                    taken = (
+                        column.take_along_dim(slots.view(shape), axis) if column.shape[axis] else column.sum(axis, True)
+                    )
                     column = torch.where(mask.view(shape), taken, 0.0 if name.startswith(("beta", "ld")) else 1.0)
             columns[name] = column
         if "ld" in columns:

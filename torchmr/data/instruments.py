@@ -88,6 +88,8 @@ class Instruments:
             self._used &= ~rows
 
     def _leave_out_unusable(self) -> None:
+        if self.table.names[0] not in ("exposure", "outcome"):  # a trait may be called "# of children"
+            self._leave_out(self.table.commented(), "commented out with #")
         if "dropped" in self.table:
             self._leave_out(~self.table.among("dropped", (*MISSING, "false")), "marked as dropped")
         if "mr_keep" in self.table:

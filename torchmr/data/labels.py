@@ -18,7 +18,7 @@ class Labels:
             return values
         array = np.asarray(values, dtype=object)
         codes, names = pd.factorize(array.ravel())
-        return cls(codes.reshape(array.shape), pd.Index(list(names)))
+        return cls(codes.reshape(array.shape), pd.Index(pd.Series(list(names))))
 
     @classmethod
     def numbered(cls, shape: tuple[int, ...]) -> "Labels":

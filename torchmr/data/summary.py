@@ -38,7 +38,8 @@ def probability(row: Row, prefix: str = "") -> str:
 
 
 def _sections(table: pd.DataFrame, notes: Mapping[str, Notes | None], limit: int | None) -> Iterator[Section]:
-    pair = table.groupby(["exposure", "outcome"], sort=False, dropna=False).ngroup()
+    # Every pair has the same rows, and names may repeat.
+    pair = table.groupby(["method", "term"], sort=False).cumcount()
     groups: dict[int, list[Row]] = {}
     shown = pair < (math.inf if limit is None else limit)
     for place, row in zip(pair[shown], table[shown].to_dict("records"), strict=True):

@@ -13,8 +13,8 @@ import pandas as pd
 
 MISSING = ("", ".", "-", "na", "nan", "n/a", "#n/a", "<na>", "null", "none")
 TRUE, FALSE = ("true", "t", "yes", "1", "1.0"), ("false", "f", "no", "0", "0.0")
-NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
-GROUPED = r"^[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$"  # 1,234 and 12,345.6
+NUMBER = r"(?i)^[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|inf|infinity)$"
+GROUPED = r"^[+-]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?$"  # 1,234 and 12,345.6
 # TwoSampleMR's spellings, after its dots have become underscores.
 ALIASES = {"samplesize_exposure": "n_exposure", "samplesize_outcome": "n_outcome", "rsid": "snp"}
 
@@ -106,6 +106,13 @@ class Table:
         """Which cells are one of some lower-case words; "" stands for an empty cell."""
         codes, names = self.codes(name)
         return np.append(names.str.lower().isin(list(words)), "" in words)[codes]
+
+    def commented(self) -> np.ndarray:
+        """Which rows start with #."""
+        first = self.frame.iloc[:, 0]
+        if not pd.api.types.is_string_dtype(first):
+            return np.zeros(len(first), dtype=bool)
+        return first.str.startswith("#").to_numpy(bool, na_value=False)
 
     def flags(self, name: str) -> np.ndarray:
         """A TRUE/FALSE column. A missing cell is False."""

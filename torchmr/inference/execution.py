@@ -18,6 +18,7 @@ CPU_CACHE = 100_000  # enough for torch to use several threads, while the live t
 CPU_MEMORY = 3_000_000
 CUDA_CACHE = 16_000_000  # nothing stays in a GPU's cache; this only hides the launch cost
 CUDA_BYTES_PER_ELEMENT = 600
+QUIET_SECONDS = 1
 # Variant-fits from which compiling saves more time than it takes, with nothing cached on disk.
 COMPILE_FROM = {"cpu": 120_000_000, "cuda": 4_000_000_000}
 
@@ -124,8 +125,10 @@ class Plan:
 
     @contextmanager
     def progress(self, name: str, total: int) -> Iterator["Plan"]:
-        """Show a bar over `total` fits, on a terminal and only once the work has taken a second."""
-        with tqdm(total=total, desc=name, unit=" fits", unit_scale=True, delay=1, leave=False, disable=None) as bar:
+        """Show a bar over `total` fits, on a terminal and only once the work has taken a while."""
+        with tqdm(
+            total=total, desc=name, unit=" fits", unit_scale=True, delay=QUIET_SECONDS, leave=False, disable=None
+        ) as bar:
             yield replace(self, bar=bar)
 
     def advance(self, fits: int) -> None:

@@ -12,7 +12,7 @@ from torchmr.inference.linalg import bounded_step, diagonal, quadratic
 from torchmr.inference.loop import iterate
 from torchmr.inference.objective import Matrix, Problems, Solution, Value, Vector
 
-MOMENTUM = 0.9
+RATE, MOMENTUM = 0.5, 0.9
 LAST_GAIN = 1e-17
 MAX_STEPS = 20_000
 
@@ -41,7 +41,7 @@ def gradient_ascent(problems: Problems, plan: Plan, metric: Matrix) -> Solution:
         lost = ~(value >= state.value - 1e-13 * state.value.abs() - 1e-11)
         overshot = (gradient * state.velocity).sum(0) > 0
         growing = quadratic(state.metric, state.rate * direction) > quadratic(state.metric, state.velocity) / 2
-        rate = torch.where(lost | (overshot & growing), state.rate * 0.7, state.rate)
+        rate = torch.where(lost | (overshot & growing), state.rate * 0.7, (state.rate * 1.01).clamp(max=RATE))
         theta = torch.where(lost, state.previous, state.theta)
         previous, velocity = theta.clone(), state.velocity * ~(lost | overshot)
         # The functional form, because an Optimizer's state cannot shrink with the batch.
@@ -74,7 +74,7 @@ def gradient_ascent(problems: Problems, plan: Plan, metric: Matrix) -> Solution:
         start,
         torch.full_like(start[0], -math.inf),
         torch.zeros_like(start),
-        torch.full_like(start[0], 0.5),
+        torch.full_like(start[0], RATE),
         problems.lower,
         problems.upper,
         metric,

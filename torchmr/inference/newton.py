@@ -12,9 +12,7 @@ from torchmr.inference.linalg import bounded_step, diagonal, diagonal_matrix, pr
 from torchmr.inference.loop import iterate
 from torchmr.inference.objective import Matrix, Problems, Solution, Value, Vector
 
-# Lengths are in the metric's standard errors. The last step is taken unchecked, and leaves an error near
-# the square of its length.
-LAST_STEP = 3e-4
+# Lengths are in the metric's standard errors.
 FIRST_DAMPING = 0.6
 FLAT_GRADIENT = 1e-10
 MAX_STEPS = 500
@@ -29,20 +27,22 @@ class Ascent(NamedTuple):
     damping: Value
     lower: Vector
     upper: Vector
-    scale: Tensor  # Newton's metric, or the gain at which scoring stops
+    last_step: Value  # a step shorter than this ends the ascent, unchecked
+    metric: Tensor  # not used in scoring
 
 
-def newton(problems: Problems, plan: Plan, metric: Matrix) -> Solution:
+def newton(problems: Problems, plan: Plan, metric: Matrix, last_step: float) -> Solution:
     """Maximise from `problems.start`, damping the curvature towards the positive definite `metric`.
 
     With the complete-data information as the metric, a fully damped step is an EM step, so the path stays
-    close to EM's and ends at the same one of several optima.
+    close to EM's and ends at the same one of several optima. The error is near the square of `last_step`.
     """
 
     def evaluate(theta: Tensor, active: Tensor) -> tuple[Tensor, ...]:
         return plan.evaluate(problems.objective.derivatives, theta, problems.data, active)
 
-    finished, theta = _ascend(evaluate, _newton_step, _start(problems, FIRST_DAMPING, metric), plan, ["trial"])
+    state = _start(problems, FIRST_DAMPING, torch.full_like(problems.start[0], last_step), metric)
+    finished, theta = _ascend(evaluate, _newton_step, state, plan, ["trial"])
     return Solution.of(theta, finished)
 
 
@@ -55,12 +55,12 @@ def scoring(kernel: Kernel, problems: Problems, rows: Tensor, plan: Plan, gain: 
     def evaluate(theta: Tensor, active: Tensor) -> tuple[Tensor, ...]:
         return plan.evaluate(kernel, theta, problems.data, rows[active])
 
-    state = _start(problems, 1.0, gain)
+    state = _start(problems, 1.0, (2 * gain).sqrt(), gain)
     _, theta, information = _ascend(evaluate, _scoring_step, state, plan, ["trial", "curvature"])
     return theta, information
 
 
-def _start(problems: Problems, damping: float, scale: Tensor) -> Ascent:
+def _start(problems: Problems, damping: float, last_step: Value, metric: Tensor) -> Ascent:
     start = problems.start
     return Ascent(
         start,
@@ -71,7 +71,8 @@ def _start(problems: Problems, damping: float, scale: Tensor) -> Ascent:
         torch.full_like(start[0], damping),
         problems.lower,
         problems.upper,
-        scale,
+        last_step,
+        metric,
     )
 
 
@@ -112,34 +113,37 @@ def _move(state: Ascent, step: Vector, damping: Value, done: Tensor) -> tuple[Te
 
 
 def _newton_step(*tensors: Tensor) -> tuple[Tensor, ...]:
-    state, accepted, ratio = _judge(Ascent(*tensors[:-3]), *tensors[-3:])
+    before = Ascent(*tensors[:-3])
+    state, accepted, ratio = _judge(before, *tensors[-3:])
     # The metric dates from the start. Where the surface has become steeper since, it is raised to match.
-    information = torch.maximum(diagonal(state.scale), diagonal(state.curvature)) + 1e-100
-    metric = state.scale + diagonal_matrix(information - diagonal(state.scale))
-    error = (ratio - 1).abs()
-    factor = torch.where(error < 0.25, 1 / 3, torch.where(error < 0.5, 1.0, 2.0))
-    damping = torch.where(
-        accepted, torch.minimum(state.damping * factor, state.damping.clamp(min=1)), (4 * state.damping).clamp(min=0.05)
-    )
+    information = torch.maximum(diagonal(state.metric), diagonal(state.curvature)) + 1e-100
+    metric = state.metric + diagonal_matrix(information - diagonal(state.metric))
     free = ~pressed(state.gradient, state.theta, state.lower, state.upper)
     steepness = (state.gradient.square() * free / information).sum(0).sqrt()
+
+    error = (ratio - 1).abs()
+    factor = torch.full_like(error, 2.0).masked_fill(error < 0.5, 1.0).masked_fill(error < 0.25, 1 / 3)
     # Damping that fades with the gradient keeps convergence quadratic, and a singular curvature solvable.
-    weight = torch.where(damping > 1, damping, damping * (3 * steepness).clamp(max=1))
-    blend = torch.addcmul(weight * metric, (1 - weight).clamp(min=0), state.curvature)
-    floor = information * (0.03 * weight + 1e-12)
+    damping = torch.where(accepted, torch.minimum(state.damping * factor, 3 * steepness), 4 * state.damping)
+    damping = damping.clamp(max=1)
+    blend = torch.lerp(state.curvature, metric, damping)
+    floor = information * (0.03 * damping + 1e-12)
     step, definite = bounded_step(blend, state.gradient, state.theta, state.lower, state.upper, floor)
-    length = quadratic(metric, step).clamp(min=0).sqrt()
+
     # A longer step than one standard error, or than EM's, could land in another optimum's basin.
-    reach = (2 * steepness).clamp(min=1) / (10 * damping).clamp(min=1) ** (~accepted).to(length.dtype)
-    done = (definite & (length * damping.clamp(min=1) < LAST_STEP)) | (steepness < FLAT_GRADIENT)
-    return _move(state, step * (reach / length).clamp(max=1) * (steepness >= FLAT_GRADIENT), damping, done)
+    length, last = (quadratic(metric, move).clamp(min=0).sqrt() for move in (step, before.trial - before.theta))
+    reach = torch.where(accepted, (2 * steepness).clamp(min=1), last / 3)
+    reach = torch.where(accepted & ~definite & (last > 0), torch.minimum(reach, 3 * last), reach)
+    flat = steepness < FLAT_GRADIENT
+    done = flat | (definite & (length < state.last_step) & (damping < 0.01))
+    return _move(state, (step * (reach / length).clamp(max=1)).masked_fill(flat | (length == 0), 0.0), damping, done)
 
 
 def _scoring_step(*tensors: Tensor) -> tuple[Tensor, ...]:
     state, accepted, ratio = _judge(Ascent(*tensors[:-3]), *tensors[-3:])
     # The information understates the curvature when the model fits badly; shorter steps then do better.
-    damping = state.damping * torch.where(accepted, torch.where(ratio < 0.4, 1.6, 1.0), 2.0)
+    damping = state.damping * torch.ones_like(ratio).masked_fill(ratio < 0.4, 1.6).masked_fill(~accepted, 2.0)
     floor = diagonal(state.curvature) * 1e-10 + 1e-100
     step, _ = bounded_step(state.curvature, state.gradient, state.theta, state.lower, state.upper, floor)
     step = step / damping
-    return _move(state, step, damping, quadratic(state.curvature, step) < 2 * state.scale)
+    return _move(state, step, damping, quadratic(state.curvature, step) < state.last_step.square())

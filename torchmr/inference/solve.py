@@ -20,11 +20,14 @@ WARM_UP_STEPS = 100
 
 
 @torch.no_grad()
-def solve(problems: Problems, solver: Solver, plan: Plan, handover: Value | float = 0.01) -> Solution:
+def solve(
+    problems: Problems, solver: Solver, plan: Plan, handover: Value | float = 0.01, last_step: float = 1e-6
+) -> Solution:
     """Maximise every problem. The solution carries no gradient: see `implicit.attach_gradient`.
 
     For a latent-variable model, EM's first long steps decide which optimum is reached. So the other solvers
-    follow EM until a step gains less than `handover`, and replace only its slow approach.
+    follow EM until a step gains less than `handover`, and replace only its slow approach. Newton stops after
+    a step of `last_step` standard errors; the default leaves only rounding, as finite differences need.
     """
     problems = problems.detach()
     ones = torch.ones_like(problems.start[0])
@@ -38,4 +41,4 @@ def solve(problems: Problems, solver: Solver, plan: Plan, handover: Value | floa
     else:
         curvature = plan.evaluate(problems.objective.derivatives, problems.start, problems.data)[2]
         metric = diagonal_matrix(diagonal(curvature).abs().clamp(min=1e-3))
-    return (newton if solver == "newton" else gradient_ascent)(problems, plan, metric)
+    return newton(problems, plan, metric, last_step) if solver == "newton" else gradient_ascent(problems, plan, metric)

@@ -133,7 +133,7 @@ def _assemble(parts: list[Part], data: Batch) -> Columns:
     total, whole = data.batch_shape.numel(), {}
     index = torch.cat([part.index for part in parts])
     in_order = len(index) == total and bool((index[1:] > index[:-1]).all())
-    for name in parts[0].columns:
+    for name in list(parts[0].columns):
         values = torch.cat([part.columns.pop(name) for part in parts]) if len(parts) > 1 else parts[0].columns[name]
         if not in_order:
             values = values.new_full((total, *values.shape[1:]), _blank(values)).index_copy(0, index, values)

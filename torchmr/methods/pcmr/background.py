@@ -76,11 +76,11 @@ def _learn(block: Block, plan: Plan) -> tuple[Tensor, ...]:
 
 def _match(background: Pairs, data: Batch) -> Tensor:
     """The flat position in the background for each pair: by name if both have names, else by broadcasting."""
-    sides = [side for side in ("exposure", "outcome") if _is_named(background, side) and _is_named(data, side)]
+    sides = [side for side in ("exposure", "outcome") if background.is_named(side) and data.is_named(side)]
     if sides:
         return _match_names(background, data, sides)
     count, shape = background.batch_shape.numel(), data.batch_shape
-    if count == 1 and any(_is_named(data, side) for side in ("exposure", "outcome")) and shape.numel() > 1:
+    if count == 1 and any(map(data.is_named, ("exposure", "outcome"))) and shape.numel() > 1:
         warnings.warn(
             f"The background names no traits, so it serves all {shape.numel():,} pairs. If their studies differ, "
             "give each pair its own, with exposure and outcome columns.",
@@ -94,10 +94,6 @@ def _match(background: Pairs, data: Batch) -> Tensor:
             f"The background's batch {list(background.batch_shape)} does not broadcast to the data's "
             f"{list(shape)}. Give one background, one for each pair, or name the traits in both."
         ) from None
-
-
-def _is_named(data: Batch, side: str) -> bool:
-    return side in data.labels and list(data.labels[side].names[:2]) != [side]
 
 
 def _match_names(background: Pairs, data: Batch, sides: list[str]) -> Tensor:

@@ -14,6 +14,8 @@ from torchmr.methods.pcmr.fitting import SAME_SLOPE, Fitted, Fitter
 from torchmr.methods.pcmr.mixture import Variants
 from torchmr.methods.pcmr.sample import Sample
 
+LAST_STEP = 3e-4  # which leaves a refit about 1e-7 standard errors from its optimum
+
 
 class Refits(NamedTuple):
     slopes: Tensor  # [pair, replicate, cluster], ascending; NaN where the refit failed
@@ -64,7 +66,7 @@ def resampled(fitter: Fitter, sample: Sample, source: Tensor, draws: Draws) -> P
 
 def handover(n: Tensor) -> Tensor:
     """The gain at which a refit leaves EM. Few variants give many optima, so they stay with it longer."""
-    return torch.minimum(n / 500.0, (n / 300.0).square()).double()
+    return torch.minimum(n.double() / 500, (n.double() / 300).square())
 
 
 @torch.no_grad()
@@ -74,7 +76,7 @@ def bootstrap(fitter: Fitter, sample: Sample, draws: Draws, times: int, *, share
 
     def refit(source: Tensor, draws: Draws) -> tuple[Tensor, ...]:
         problems = resampled(fitter, sample, source, draws)
-        solution = solve(problems, fitter.solver, fitter.plan, handover(sample.n[source]))
+        solution = solve(problems, fitter.solver, fitter.plan, handover(sample.n[source]), LAST_STEP)
         theta = fitter.ascending(solution.theta)
         slopes = theta[:clusters].masked_fill(~solution.converged, math.nan)
         coincide = slopes[-1] - slopes[0] < SAME_SLOPE * (1 + slopes[0].abs())

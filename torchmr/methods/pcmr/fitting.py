@@ -17,8 +17,6 @@ from torchmr.methods.pcmr.sample import Sample
 
 # Slopes and shares this close are equal but for the solver's tolerance.
 SAME_SLOPE, SAME_SHARE = 1e-5, 1e-6
-# A reported fit follows EM almost to the end, which costs little beside the refits.
-HANDOVER = 0.02
 
 
 class Fitted(NamedTuple):
@@ -52,7 +50,7 @@ class Fitter:
     def fit(self, sample: Sample) -> Fitted:
         """The reported fit. Its parameters are differentiable in the sample."""
         problems = self.problems(sample.variants, sample.start_slopes(self.mixture.clusters), sample.direct_start)
-        solution = solve(problems, self.solver, self.plan, HANDOVER)
+        solution = solve(problems, self.solver, self.plan)
         theta = self.ascending(attach_gradient(problems, solution, self.plan))
         return self.describe(Solution(theta, solution.converged), sample.variants)
 
@@ -100,7 +98,7 @@ class Fitter:
         problems = self.problems(variants, slopes, sample.direct_start[source])
         problems.lower[:clusters].masked_fill_(pinned, 0.0)
         problems.upper[:clusters].masked_fill_(pinned, 0.0)
-        null = self.describe(solve(problems, self.solver, self.plan, HANDOVER), variants)
+        null = self.describe(solve(problems, self.solver, self.plan), variants)
 
         def score(fit: Fitted, shares: Tensor, n: Tensor) -> Tensor:
             return fit.value + n * (fit.shares.xlogy(shares).sum(0) + fit.states.xlogy(fit.states).sum(0))

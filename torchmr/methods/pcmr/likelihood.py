@@ -1,7 +1,5 @@
 """PCMR's likelihood as a module to train."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -74,8 +72,5 @@ class PCMRLikelihood(Likelihood):
         rho, unit_x, unit_y = (self.flat(values) for values in (self.rho, self.unit_x, self.unit_y))
         sample = Sample.of(block, rho, torch.zeros_like(rho), (unit_x, unit_y))
         parts = [raw[: mixture.clusters], raw[mixture.clusters : mixture.direct + 1].square()]
-        parts.append(raw[mixture.direct + 1 : mixture.weights])
-        if mixture.weighted:
-            normaliser = torch.nn.functional.softplus(raw[-1:], threshold=-math.log(1e-17))
-            parts += [raw[mixture.weights : -1].log_softmax(0) - normaliser, raw[-1:]]
+        parts.append(raw[mixture.direct + 1 :])
         return mixture.value(torch.cat(parts), *sample.variants) - sample.n * unit_y.log()

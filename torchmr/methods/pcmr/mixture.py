@@ -24,7 +24,7 @@ from torchmr.inference.linalg import symmetric
 from torchmr.inference.objective import LatentObjective, Matrix, Value, Vector
 
 LOG_2, LOG_2PI = math.log(2), math.log(2 * math.pi)
-LOG_WEIGHT_LIMIT = 25.0
+LOG_WEIGHT_LIMIT = 20.0
 
 
 class Variants(NamedTuple):
@@ -49,8 +49,7 @@ class Action(NamedTuple):
 class Mixture(LatentObjective):
     """Parameters, in order: φ; τ if `random`; σ²; b if `intercept`; log weights if `weighted`.
 
-    The log weights are one for each cluster and the log odds of pleiotropy. They are left unnormalised, and
-    the objective loses n·(Σw − 1), which makes them sum to 1 at the optimum.
+    The log weights are one for each cluster, of which the first is held at 0, and the log odds of pleiotropy.
     """
 
     clusters: int
@@ -80,13 +79,13 @@ class Mixture(LatentObjective):
     def start(self, slopes: Tensor, direct: Value) -> Vector:
         theta = slopes.new_zeros(self.size, slopes.shape[1])
         theta[: self.clusters], theta[self.direct] = slopes, direct
-        theta[self.weights : self.weights + self.clusters] = -math.log(2 * self.clusters)
         return theta
 
     def bounds(self, theta: Vector) -> tuple[Vector, Vector]:
         lower, upper = torch.full_like(theta, -math.inf), torch.full_like(theta, math.inf)
         lower[self.clusters : self.direct + 1] = 0
         lower[self.weights :], upper[self.weights :] = -LOG_WEIGHT_LIMIT, LOG_WEIGHT_LIMIT
+        lower[self.weights : self.weights + 1] = upper[self.weights : self.weights + 1] = 0
         return lower, upper
 
     def value(self, theta: Vector, *data: Tensor) -> Value:
@@ -122,7 +121,7 @@ class Mixture(LatentObjective):
                     entry = (score * scores[j]).sum(1)
                 else:
                     entry = -torch.addcmul(second, score, scores[j], value=-1).sum(1)
-                row.append(entry + run.weight_total(shared) if j >= self.weights else entry)
+                row.append(entry + run.weight_curvature(action, actions[j]) if j >= self.weights else entry)
             rows.append(row)
         return value, run.gradient(), symmetric(rows)
 
@@ -136,7 +135,7 @@ class Mixture(LatentObjective):
             row = []
             for j in range(i + 1):
                 shared, other = _shared(action, actions[j]), actions[j].factors
-                entry = run.weight_total(shared) if j >= self.weights else torch.zeros_like(value)
+                entry = run.weight_curvature(action, actions[j]) if j >= self.weights else torch.zeros_like(value)
                 for n in (1, 2):
                     if shared and n in action.factors and n in other:
                         term = _combine([(other[n], run.information(i, shared, n))])
@@ -226,12 +225,12 @@ class _Pass:
         value = -0.5 * loss.sum(1)
         for share, log_weight in zip(shares, self.log_weights, strict=False):
             value = value + share.sum(1) * log_weight[:, 0]
-        return value - self.weight_total(tuple(range(len(shares)))) if self.mixture.weighted else value
+        return value - self._normaliser() if self.mixture.weighted else value
 
     def _finish(self, value: Tensor) -> Tensor:
         n, components = self.variants.count.sum(1), len(self.variances)
         if self.mixture.weighted:
-            return value + n * (1 - LOG_2PI / 2) - self.weight_total(tuple(range(components)))
+            return value - n * LOG_2PI / 2 - self._normaliser()
         return value - n * (LOG_2PI / 2 + math.log(components))
 
     def actions(self) -> list[Action]:
@@ -270,16 +269,26 @@ class _Pass:
             self.sums[key] = _combine([(self.known_actions[parameter].factors[n], self.moment(components, -n))])
         return self.sums[key]
 
-    def weight_total(self, components: tuple[int, ...]) -> Tensor:
-        """n·Σw over some components: the normalising term, which is its own derivative in a log weight."""
-        n = self.variants.count.sum(1)
-        return n * sum(self.log_weights[c][:, 0].exp() for c in components)
+    def _weight(self, components: Iterable[int]) -> Tensor:
+        return sum((self.log_weights[c][:, 0].exp() for c in components), self.x2.new_zeros(len(self.x2)))
+
+    def _normaliser(self) -> Tensor:
+        return self.variants.count.sum(1) * self._weight(range(len(self.variances))).log()
+
+    def _expected(self, components: tuple[int, ...]) -> Tensor:
+        """The number of variants that the weights give some components: the normaliser's derivative."""
+        return self.variants.count.sum(1) * self._weight(components) / self._weight(range(len(self.variances)))
+
+    def weight_curvature(self, first: Action, second: Action) -> Tensor:
+        """The normaliser's second derivative in two log weights."""
+        product = self._expected(first.components) * self._expected(second.components) / self.variants.count.sum(1)
+        return self._expected(_shared(first, second)) - product
 
     def gradient(self) -> Tensor:
         entries = []
         for i, action in enumerate(self.known_actions):
             entry = self.act(i, action.components, 0).sum(1)
-            entries.append(entry - self.weight_total(action.components) if i >= self.mixture.weights else entry)
+            entries.append(entry - self._expected(action.components) if i >= self.mixture.weights else entry)
         return torch.stack(entries)
 
 

@@ -1,0 +1,41 @@
+import pytest
+import torch
+from jaxtyping import install_import_hook
+
+# The axis names in these modules' annotations are checked on every call. The solvers' kernels are left out,
+# because torch.compile has to trace them.
+with install_import_hook(
+    [f"torchmr.inference.{name}" for name in ("draws", "resample", "implicit", "solve")], "beartype.beartype"
+):
+    import torchmr.methods.registry
+
+from helpers import shared
+
+import torchmr as mr
+
+# Test processes run side by side, and their problems are too small to gain from threads.
+torch.set_num_threads(1)
+
+NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NO_GPU)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def cuda():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    return torch.device("cuda")
+
+
+@pytest.fixture(scope="session")
+def scz():
+    return mr.read_pairs(shared("pcmr/scz_mdd.csv"))
+
+
+@pytest.fixture(scope="session")
+def scz_background():
+    return mr.read_pairs(shared("pcmr/scz_mdd_background.csv.gz"))
