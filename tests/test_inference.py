@@ -204,7 +204,8 @@ def compare_compiled(device, **environment):
 
 
 def test_compiled_matches_eager_in_whole_graphs(device):
-    log = compare_compiled(device, TORCH_LOGS="graph_breaks")
+    log = compare_compiled(device, TORCH_LOGS="graph_breaks,recompiles")
+    assert "Recompiling" not in log
     assert "Graph break" not in log
     assert "torch.compile failed" not in log
 

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -111,17 +110,18 @@ class Plan:
         count, width = theta.shape[-1], max(column.shape[1:].numel() for column in data)
         for run in self.chunks(count, width, cached=True):
             if rows is None or count == len(data[0]):
-                yield run, self.call(kernel, theta[..., run], *(column[run] for column in data))
+                yield run, self.call(kernel, [theta[..., run]], [column[run] for column in data])
             else:
                 part = [column.index_select(0, rows[run]) for column in data]
-                yield rows[run], self.call(kernel, theta[..., run], *part)
+                yield rows[run], self.call(kernel, [theta[..., run]], part)
 
-    def call(self, kernel: Callable[..., Any], *args: Any) -> Any:
-        """Call a kernel whose first argument ends in the problem axis, compiled if the plan says so."""
+    def call(self, kernel: Kernel, states: Sequence[Tensor], data: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:
+        """`kernel(*states, *data)`, compiled if the plan says so. States end in the problem axis."""
         # torch.compile would specialise on an axis of 0 or 1, and so compile again for one straggler.
-        if not self.compiled or args[0].shape[-1] < 2:
-            return kernel(*args)
-        return _compiled(kernel)(*args)
+        if not self.compiled or states[0].shape[-1] < 2:
+            return kernel(*states, *data)
+        arguments = [_varying(state, [state.ndim - 1]) for state in states]
+        return _compiled(kernel)(*arguments, *(_varying(column, [0, 1][: column.ndim]) for column in data))
 
     @contextmanager
     def progress(self, name: str, total: int) -> Iterator["Plan"]:
@@ -147,23 +147,27 @@ def join(parts: Sequence[Sequence[Tensor]], axis: int = 0) -> tuple[Tensor, ...]
     return tuple(torch.cat(outputs, axis) for outputs in zip(*parts, strict=True))
 
 
+def _varying(tensor: Tensor, axes: list[int]) -> Tensor:
+    """Mark the problem and variant axes, so that one build serves all sizes while other sizes stay fixed."""
+    # Fresh and dense: the strides and base of a view would each be a reason to compile again.
+    fresh = tensor.contiguous().detach()
+    torch._dynamo.maybe_mark_dynamic(fresh, axes)
+    return fresh
+
+
 @functools.cache
-def _compiled(kernel: Callable[..., Any]) -> Callable[..., Any]:
+def _compiled(kernel: Kernel) -> Kernel:
     """The kernel under torch.compile, which caches its builds on disk; eager where it cannot be built."""
-    from torch._dynamo.exc import BackendCompilerFailed
+    current = torch.compile(kernel, dynamic=False)
 
-    current = torch.compile(kernel, dynamic=True)
-
-    def run(*args: Any) -> Any:
+    def run(*arguments: Tensor) -> tuple[Tensor, ...]:
         nonlocal current
-        # Fresh, dense tensors: the strides and base of a view would each be a reason to compile again.
-        dense = [arg.contiguous().detach() if isinstance(arg, Tensor) else arg for arg in args]
         try:
-            return current(*dense)
-        except BackendCompilerFailed as error:
+            return current(*arguments)
+        except torch._dynamo.exc.TorchDynamoException as error:
             reason = str(error).splitlines()[0]
             warnings.warn(f"torch.compile failed, so the work runs uncompiled: {reason}", stacklevel=2)
             current = kernel
-            return kernel(*args)
+            return kernel(*arguments)
 
     return run

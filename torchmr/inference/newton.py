@@ -78,7 +78,7 @@ def _start(problems: Problems, damping: float, last_step: Value, metric: Tensor)
 
 def _ascend(evaluate: Kernel, propose: Kernel, state: Ascent, plan: Plan, wanted: Sequence[str]) -> tuple[Tensor, ...]:
     def step(state: Ascent, rows: Tensor) -> tuple[Ascent, Tensor]:
-        *fields, done = plan.call(propose, *state, *evaluate(state.trial, rows))
+        *fields, done = plan.call(propose, [*state, *evaluate(state.trial, rows)])
         return Ascent._make([*fields, *state[len(fields) :]]), done
 
     return iterate(step, state, MAX_STEPS, wanted)
