@@ -90,7 +90,7 @@ def test_em_needs_latent_variables():
 
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(st.integers(0, 10**6), st.integers(1, 7))
-def test_the_batched_solve_matches_lapack_and_always_points_uphill(seed, size):
+def test_the_batched_solve_matches_lapack(seed, size):
     generator = np.random.default_rng(seed)
     root, target, held = (
         generator.normal(size=(size, size + 2)),
@@ -98,19 +98,20 @@ def test_the_batched_solve_matches_lapack_and_always_points_uphill(seed, size):
         generator.random(size) < 0.3,
     )
     rest = [torch.from_numpy(part)[..., None] for part in (target, held, np.full(size, 1e-12))]
-    answer, positive = linalg.solve(torch.from_numpy(root @ root.T)[..., None], *rest)
+    matrix = root @ root.T
     wanted = np.zeros(size)
-    wanted[~held] = np.linalg.solve((root @ root.T)[~held][:, ~held], target[~held])
-    close(answer, wanted, rtol=1e-7)
-    assert positive.all()
-    assert (linalg.solve(torch.from_numpy(root @ root.T - 3 * np.eye(size))[..., None], *rest)[0] * rest[0]).sum() >= 0
+    wanted[~held] = np.linalg.solve(matrix[~held][:, ~held], target[~held])
+    close(linalg.solve(torch.from_numpy(matrix)[..., None], *rest), wanted, rtol=1e-7)
+    shifted = matrix - np.eye(size)
+    definite = (np.linalg.eigvalsh(shifted[~held][:, ~held]) > 0).all()
+    assert linalg.is_definite(torch.from_numpy(shifted)[..., None], rest[1]).item() == definite
 
 
 def test_one_bounded_step_solves_a_bounded_quadratic():
     curvature, gradient = np.array([[2.0, 1.0], [1.0, 2.0]]), np.array([1.0, -4.0])
     wanted = optimize.minimize(lambda d: d @ curvature @ d / 2 - gradient @ d, [0, 0], bounds=[(-9, 9), (-1, 9)]).x
     vectors = (double(v)[:, None] for v in (gradient, [0, 0], [-9, -1], [9, 9], [1e-12, 1e-12]))
-    close(linalg.bounded_step(double(curvature)[..., None], *vectors)[0], wanted, atol=1e-5)
+    close(linalg.bounded_step(double(curvature)[..., None], *vectors), wanted, atol=1e-5)
 
 
 def test_draws_are_splitmix64():

@@ -94,6 +94,7 @@ def test_numbers_and_names_survive_a_file_exactly(tmp_path_factory, numbers, nam
         (CLEAN[:-12], "line 4: the row has 5 cells and the header 7"),
         (CLEAN.replace("rs2,", "rs2,extra,"), "line 3: the row has 8 cells"),
         (CLEAN.replace("snp", "BETA.exposure"), "beta_exposure more than once"),
+        (CLEAN.replace("Größe,rs2", "größe.,rs2"), "column outcome, row 2 .* almost another outcome's name"),
         (HEADER, "no rows"),
         ("\n\n", "is empty"),
         ("", "is empty"),
@@ -142,6 +143,7 @@ def test_unusable_rows_are_left_out_and_counted(tmp_path):
 def test_a_row_commented_out_is_left_out(tmp_path):
     text = FRAME.iloc[:, 2:].to_csv(index=False).replace("rs2", "#rs2")
     assert read(tmp_path, text).rows.reasons == {"commented out with #": 1}
+    assert read(tmp_path, text.replace("#rs2", "Total")).rows.reasons == {"a summary row": 1}
 
 
 def test_variants_without_names_are_not_taken_for_copies():
@@ -183,5 +185,5 @@ def test_a_table_that_was_not_harmonised_is_refused():
 
 
 def test_sample_sizes_may_have_thousands_marks():
-    sizes = mr.Pairs.from_frame(FRAME.assign(n_outcome=["336,107", "1,200,000", "950"])).n_outcome
-    assert np.array_equal(sizes, [[336107, 1200000, 950]])
+    sizes = mr.Pairs.from_frame(FRAME.assign(n_outcome=["336,107", "1,200,000", "9\u00a0500"])).n_outcome
+    assert np.array_equal(sizes, [[336107, 1200000, 9500]])

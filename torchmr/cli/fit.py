@@ -41,7 +41,7 @@ def fit(
     seed
         Fixes all resampling.
     device
-        auto, cpu, cuda or cuda:N. auto takes a GPU if there is one.
+        auto, cpu, cuda or cuda:N. auto takes a GPU, if there is one, for a large job.
     out
         Write the results table to this .csv, .tsv or .parquet file.
     format
@@ -58,14 +58,14 @@ def fit(
     classes = {cls.name: cls for cls in map(method_class, filter(str.strip, method.split(",")))}
     models = [classes[name](**options) for name, options in distribute(settings, classes).items()]
     check_outputs([out], [table, background], overwrite)
-    target = choose_device(device)
+    choose_device(device)
     data = _noted(read_pairs(table), table)
     inputs = {} if background is None else {"background": _noted(read_pairs(background), background)}
 
     started = time.perf_counter()
-    results = fit_each(data, models, seed=seed, device=target, **inputs)
+    results = fit_each(data, models, seed=seed, device=device, **inputs)
     frame = results_table(results)
-    note(f"Fitted {_counted(len(data), 'pair')} on {target} in {time.perf_counter() - started:.2f} s.")
+    note(f"Fitted {_counted(len(data), 'pair')} in {time.perf_counter() - started:.2f} s.")
     troubled = frame[frame["status"] != "ok"]
     for (name, status), count in Counter(zip(troubled["method"], troubled["status"], strict=True)).items():
         note(f"{name}: {_counted(count, 'row')} with the status {status}.")

@@ -9,6 +9,8 @@ from torchmr.data.block import LARGEST, SMALLEST_SE
 from torchmr.data.labels import Labels
 from torchmr.data.table import MISSING, Table, TableError
 
+SUMMARY_ROWS = ("total", "grand total", "sum", "mean", "average", "all")
+
 
 class Instruments:
     """The usable rows of a table with `beta_<trait>` and `se_<trait>` columns, pair after pair."""
@@ -21,6 +23,8 @@ class Instruments:
         self._used = np.ones(len(table.frame), dtype=bool)
         self._reasons: dict[str, int] = {}
         sides = {side: self._trait(side) for side in ("exposure", "outcome")}
+        for side in filter(self._is_named, sides):
+            self._check_spelling(side, sides[side])
         self._used = self._rows_present(sides)
         present = self._used.copy()
         if not present.any():
@@ -36,6 +40,7 @@ class Instruments:
         self._check_alleles()
         snp = self._variants()
         if snp is not None:
+            self._leave_out(np.append(snp.names.str.lower().isin(SUMMARY_ROWS), False)[snp.codes], "a summary row")
             self._leave_out_repeats(pair, snp)
         self._order = np.flatnonzero(self._used)
         self._order = self._order[np.argsort(pair[self._order], kind="stable")]
@@ -65,6 +70,18 @@ class Instruments:
         names, ids = name.names.insert(0, "")[name_codes], study.names.insert(0, "")[study_codes]
         shown = names.where(~names.duplicated(keep=False), names + " (" + ids + ")").where(names != "", ids)
         return Labels(np.where(keys[codes] == 0, -1, codes), shown)
+
+    def _check_spelling(self, side: str, labels: Labels) -> None:
+        """One trait spelled in two ways would be split into two pairs, each with some of its variants."""
+        first_rows = np.flatnonzero(~pd.Index(labels.codes).duplicated() & (labels.codes >= 0))
+        columns = [name for name in (f"id_{side}", side) if name in self.table]
+        spelled = pd.DataFrame({name: self.table.cells(name).iloc[first_rows].astype(str) for name in columns})
+        plain = spelled.apply(lambda cells: cells.str.normalize("NFKC").str.casefold().str.strip(" ."))
+        if len(spelled) and plain.duplicated().any():
+            row = int(first_rows[plain.duplicated().argmax()])
+            column = next((name for name in columns if plain[name].nunique() < spelled[name].nunique()), side)
+            problem = f"is almost another {side}'s name. Spell them alike if they are one trait, or tell them apart."
+            raise self.table.error(column, row, problem)
 
     def _rows_present(self, sides: dict[str, Labels]) -> np.ndarray:
         """Rows without any number or name are spacers. Any other row must say which pair it belongs to."""

@@ -60,13 +60,13 @@ class Table:
             )
 
     def error(self, name: str, row: int, problem: str) -> TableError:
-        column = self._cells(name)
+        column = self.cells(name)
         value = "" if pd.isna(column.iloc[row]) else str(column.iloc[row])[:60]
         return TableError(f"{self.source}, column {column.name}, {self._locate(row)}: {value!r} {problem}")
 
     def numbers(self, name: str) -> np.ndarray:
         """A column as float64, with NaN where a cell is missing."""
-        cells = self._cells(name)
+        cells = self.cells(name)
         if cells.dtype.kind in "fiu":
             return cells.to_numpy(np.float64, na_value=np.nan)
         import pyarrow as pa
@@ -76,6 +76,8 @@ class Table:
             return _to_float(text)
         except pa.ArrowInvalid:
             text = self._text(name).str.replace("−", "-")
+        if name.startswith("n_"):
+            text = text.str.replace("[ '\u00a0\u202f]", "", regex=True)  # thousands marks
         text = text.mask(text.str.lower().isin(MISSING))
         plain = self._without_commas(name, text) if text.str.contains(",", regex=False).any() else text
         wrong = (~plain.str.contains(NUMBER)).to_numpy(bool, na_value=False)
@@ -97,7 +99,7 @@ class Table:
 
     def codes(self, name: str) -> tuple[np.ndarray, pd.Index]:
         """A column of names, as codes into its distinct values; -1 is an empty cell."""
-        codes, values = pd.factorize(self._cells(name))
+        codes, values = pd.factorize(self.cells(name))
         trimmed = pd.Index(values).astype(str).str.strip()
         merged, names = pd.factorize(trimmed.where(trimmed != ""))
         return np.append(merged, -1)[codes], pd.Index(names)
@@ -124,9 +126,9 @@ class Table:
     def _text(self, name: str) -> pd.Series:
         import pyarrow as pa
 
-        return self._cells(name).astype("string").astype(pd.ArrowDtype(pa.large_string())).str.strip()
+        return self.cells(name).astype("string").astype(pd.ArrowDtype(pa.large_string())).str.strip()
 
-    def _cells(self, name: str) -> pd.Series:
+    def cells(self, name: str) -> pd.Series:
         places = [place for place, found in enumerate(self.names) if found == name]
         if len(places) > 1:
             spellings = " and ".join(str(self.frame.columns[place]) for place in places)

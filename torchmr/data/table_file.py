@@ -17,7 +17,7 @@ from torchmr.data.table import TableError, canonical
 SEPARATORS = (",", "\t", ";", "|", " ")
 HEADER_WITHIN = 1_000  # lines
 LONGEST_LINE = 100_000  # characters
-FILLER = "".join(SEPARATORS) + '"\r\n'  # a row of only these is empty
+FILLER = "".join(SEPARATORS) + '"`\r\n'  # a row of only these is empty
 
 
 class Header(NamedTuple):

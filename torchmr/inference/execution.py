@@ -16,16 +16,17 @@ Kernel = Callable[..., tuple[Tensor, ...]]
 CPU_CACHE = 100_000  # enough for torch to use several threads, while the live tensors stay in L2 and L3
 CPU_MEMORY = 3_000_000
 CUDA_CACHE = 16_000_000  # nothing stays in a GPU's cache; this only hides the launch cost
-CUDA_BYTES_PER_ELEMENT = 600
+CUDA_BYTES_PER_ELEMENT = 260
+CUDA_FROM = 20_000_000  # variant-fits; below this, a CPU is done before CUDA has started
 QUIET_SECONDS = 1
 # Variant-fits from which compiling saves more time than it takes, with nothing cached on disk.
 COMPILE_FROM = {"cpu": 120_000_000, "cuda": 4_000_000_000}
 
 
-def choose_device(name: str | torch.device) -> torch.device:
-    """Turn "auto", "cpu", "cuda" or "cuda:N" into a device that exists."""
+def choose_device(name: str | torch.device, work: float = 0) -> torch.device:
+    """Turn "auto", "cpu", "cuda" or "cuda:N" into a device that exists, for `work` variant-fits."""
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return torch.device("cuda" if work >= CUDA_FROM and torch.cuda.is_available() else "cpu")
     kind, _, number = str(name).partition(":")
     if kind not in ("cpu", "cuda") or not (number.isdigit() or number == ""):
         raise ValueError(f"Unknown device {str(name)!r}. Use auto, cpu, cuda or cuda:N.")
@@ -50,9 +51,9 @@ class Plan:
     bar: tqdm | None = None
 
     @classmethod
-    def make(cls, device: torch.device, work: float = 0, compile: bool | None = None) -> "Plan":
+    def make(cls, device: str | torch.device, work: float = 0, compile: bool | None = None) -> "Plan":
         """Plan `work` variant-fits (problems times variants) on a device."""
-        device = choose_device(device)
+        device = choose_device(device, work)
         compiled = work >= COMPILE_FROM[device.type] if compile is None else compile
         if device.type == "cpu":
             # glibc returns freed memory to the system, and pays a page fault to use it again, until it has
@@ -60,7 +61,7 @@ class Plan:
             torch.empty(2**25 - 2**13, dtype=torch.uint8, device=device)
             return cls(device, CPU_CACHE, CPU_MEMORY, compiled)
         memory = torch.cuda.get_device_properties(device).total_memory // 2 // CUDA_BYTES_PER_ELEMENT
-        return cls(device, min(CUDA_CACHE, memory // 4), memory, compiled)
+        return cls(device, min(CUDA_CACHE, memory // 8), memory, compiled)
 
     @property
     def stream(self) -> int:
@@ -84,7 +85,7 @@ class Plan:
 
         `theta` and the outputs have the problem axis last, and the data have it first.
         """
-        return join([outputs for _, outputs in self._pieces(kernel, theta, data, rows)], -1)
+        return join([outputs for _, outputs in self._pieces(kernel, theta, data, rows, -1)], -1)
 
     def transform(
         self,
@@ -95,7 +96,7 @@ class Plan:
         into: Sequence[Tensor] = (),
     ) -> Sequence[Tensor]:
         """Like `evaluate`, for outputs shaped like the data. They can go `into` the tensors of a past call."""
-        for place, outputs in self._pieces(kernel, theta, data, rows):
+        for place, outputs in self._pieces(kernel, theta, data, rows, 0):
             into = into or [output.new_empty(len(data[0]), *output.shape[1:]) for output in outputs]
             for whole, output in zip(into, outputs, strict=True):
                 if isinstance(place, slice):
@@ -105,21 +106,29 @@ class Plan:
         return into
 
     def _pieces(
-        self, kernel: Kernel, theta: Tensor, data: Sequence[Tensor], rows: Tensor | None
+        self, kernel: Kernel, theta: Tensor, data: Sequence[Tensor], rows: Tensor | None, axis: int
     ) -> Iterator[tuple[slice | Tensor, tuple[Tensor, ...]]]:
         count, width = theta.shape[-1], max(column.shape[1:].numel() for column in data)
         for run in self.chunks(count, width, cached=True):
             if rows is None or count == len(data[0]):
-                yield run, self.call(kernel, [theta[..., run]], [column[run] for column in data])
+                yield run, self.call(kernel, [theta[..., run]], [column[run] for column in data], axis)
             else:
                 part = [column.index_select(0, rows[run]) for column in data]
-                yield rows[run], self.call(kernel, [theta[..., run]], part)
+                yield rows[run], self.call(kernel, [theta[..., run]], part, axis)
 
-    def call(self, kernel: Kernel, states: Sequence[Tensor], data: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:
-        """`kernel(*states, *data)`, compiled if the plan says so. States end in the problem axis."""
-        # torch.compile would specialise on an axis of 0 or 1, and so compile again for one straggler.
-        if not self.compiled or states[0].shape[-1] < 2:
+    def call(
+        self, kernel: Kernel, states: Sequence[Tensor], data: Sequence[Tensor] = (), axis: int = -1
+    ) -> tuple[Tensor, ...]:
+        """`kernel(*states, *data)`, compiled if the plan says so.
+
+        The problem axis is the last of the states, the first of the data, and `axis` of the outputs.
+        """
+        count = states[0].shape[-1]
+        if not self.compiled or count == 0:
             return kernel(*states, *data)
+        if count == 1:  # torch.compile would build another kernel for an axis of 1
+            twice = [torch.cat([s, s], -1) for s in states], [torch.cat([column, column]) for column in data]
+            return tuple(output.narrow(axis, 0, 1) for output in self.call(kernel, *twice))
         arguments = [_varying(state, [state.ndim - 1]) for state in states]
         return _compiled(kernel)(*arguments, *(_varying(column, [0, 1][: column.ndim]) for column in data))
 

@@ -35,7 +35,7 @@ def gradient_ascent(problems: Problems, plan: Plan, metric: Matrix) -> Solution:
     def step(state: Descent, rows: Tensor) -> tuple[Descent, Tensor]:
         value, gradient = plan.evaluate(problems.objective.gradient, state.theta, problems.data, rows)
         floor = diagonal(state.metric) * 1e-10 + 1e-100
-        direction, _ = bounded_step(state.metric, gradient, state.theta, state.lower, state.upper, floor)
+        direction = bounded_step(state.metric, gradient, state.theta, state.lower, state.upper, floor)
         done = ~(quadratic(state.metric, direction) / 2 >= LAST_GAIN)
         # A loss undoes the step. Momentum is dropped once it points downhill.
         lost = ~(value >= state.value - 1e-13 * state.value.abs() - 1e-11)

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from torchmr.inference.execution import Kernel, Plan
-from torchmr.inference.linalg import bounded_step, diagonal, diagonal_matrix, pressed, quadratic
+from torchmr.inference.linalg import bounded_step, diagonal, diagonal_matrix, is_definite, pressed, quadratic
 from torchmr.inference.loop import iterate
 from torchmr.inference.objective import Matrix, Problems, Solution, Value, Vector
 
-# Lengths are in the metric's standard errors.
 FIRST_DAMPING = 0.6
+LADDER, MARGIN = (0.0, 1e-3, 5e-3, 0.02, 0.06, 0.15, 0.3, 0.55), 0.85
 FLAT_GRADIENT = 1e-10
 MAX_STEPS = 500
 
@@ -126,17 +126,24 @@ def _newton_step(*tensors: Tensor) -> tuple[Tensor, ...]:
     # Damping that fades with the gradient keeps convergence quadratic, and a singular curvature solvable.
     damping = torch.where(accepted, torch.minimum(state.damping * factor, 3 * steepness), 4 * state.damping)
     damping = damping.clamp(max=1)
-    blend = torch.lerp(state.curvature, metric, damping)
-    floor = information * (0.03 * damping + 1e-12)
-    step, definite = bounded_step(blend, state.gradient, state.theta, state.lower, state.upper, floor)
+    weight = _least_definite(state.curvature, metric, ~free, damping)
+    blend = torch.lerp(state.curvature, metric, weight)
+    step = bounded_step(blend, state.gradient, state.theta, state.lower, state.upper, information * 1e-12)
 
     # A longer step than one standard error, or than EM's, could land in another optimum's basin.
     length, last = (quadratic(metric, move).clamp(min=0).sqrt() for move in (step, before.trial - before.theta))
     reach = torch.where(accepted, (2 * steepness).clamp(min=1), last / 3)
-    reach = torch.where(accepted & ~definite & (last > 0), torch.minimum(reach, 3 * last), reach)
     flat = steepness < FLAT_GRADIENT
-    done = flat | (definite & (length < state.last_step) & (damping < 0.01))
-    return _move(state, (step * (reach / length).clamp(max=1)).masked_fill(flat | (length == 0), 0.0), damping, done)
+    done = flat | ((length < state.last_step) & (weight == damping) & (damping < 0.01))
+    step = (step * (reach / length).clamp(max=1)).masked_fill(flat | (length == 0), 0.0)
+    return _move(state, step, torch.where(accepted, damping, weight), done)
+
+
+def _least_definite(curvature: Matrix, metric: Matrix, held: Tensor, damping: Value) -> Value:
+    """The least weight on the metric, from `damping` up, that leaves the blend safely positive definite."""
+    weights = torch.stack([damping.clamp(min=rung) for rung in LADDER])
+    blends = torch.lerp(curvature[:, :, None], metric[:, :, None], MARGIN * weights)
+    return torch.where(is_definite(blends, held[:, None]), weights, 1.0).amin(0)
 
 
 def _scoring_step(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -144,6 +151,6 @@ def _scoring_step(*tensors: Tensor) -> tuple[Tensor, ...]:
     # The information understates the curvature when the model fits badly; shorter steps then do better.
     damping = state.damping * torch.ones_like(ratio).masked_fill(ratio < 0.4, 1.6).masked_fill(~accepted, 2.0)
     floor = diagonal(state.curvature) * 1e-10 + 1e-100
-    step, _ = bounded_step(state.curvature, state.gradient, state.theta, state.lower, state.upper, floor)
+    step = bounded_step(state.curvature, state.gradient, state.theta, state.lower, state.upper, floor)
     step = step / damping
     return _move(state, step, damping, quadratic(state.curvature, step) < state.last_step.square())

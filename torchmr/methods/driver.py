@@ -13,7 +13,7 @@ from torchmr.data.block import Block, size_groups
 from torchmr.data.options import seed_number
 from torchmr.data.result import PerVariant, Result
 from torchmr.data.status import Status
-from torchmr.inference.execution import Plan, choose_device
+from torchmr.inference.execution import Plan
 from torchmr.methods.base import Columns, Fit, Job, Method
 
 
@@ -38,7 +38,7 @@ def run(
     for name in inputs:
         if name not in method.inputs:
             raise TypeError(f"{method.name} takes no {name!r} with its data. Options go to the constructor.")
-    plan = Plan.make(data.device if device is None else choose_device(device), data.n_variants * method.fits, compile)
+    plan = Plan.make(data.device if device is None else device, data.n_variants * method.fits, compile)
     if method.broadcasts:
         return _run(method, data, seed, plan, inputs)
     # Some solvers call autograd, which inference mode forbids. Leaving it turns gradients on.
@@ -79,7 +79,12 @@ def _run(method: Method, data: Batch, seed: int, plan: Plan, inputs: Mapping[str
         term: _with_status({name: columns[f"{term}/{name}"] for name in names}, found["status"])
         for term, names in fit.terms.items()
     }
-    settings = {**method.options, "seed": seed, **{name: value is not None for name, value in inputs.items()}}
+    settings = {
+        **method.options,
+        "seed": seed,
+        "device": str(plan.device),
+        **{name: value is not None for name, value in inputs.items()},
+    }
     details = {name: columns[name] for name in fit.details}
     per_variant = _join(variants) if variants else None
     return Result(

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchmr.data.batch import Batch
 from torchmr.data.options import seed_number, whole_number
 from torchmr.inference.draws import Draws
-from torchmr.inference.execution import Plan, choose_device
+from torchmr.inference.execution import Plan
 
 Data = TypeVar("Data", bound=Batch)
 
@@ -34,7 +34,7 @@ def generate(
 
     If it gives a `mask`, each data set keeps only those variants, padded with NaN to the longest.
     """
-    plan = Plan.make(choose_device(device))
+    plan = Plan.make(device)
     n = whole_number("n", n, 1, 10**8)
     root = Draws(torch.zeros(1, dtype=torch.int64, device=plan.device)).fork(seed_number(seed))
     parts = []

@@ -87,4 +87,5 @@ def bootstrap(fitter: Fitter, sample: Sample, draws: Draws, times: int, *, share
         fitted = fitter.describe(Solution(theta, solution.converged), Variants(*problems.data))
         return slopes, fitted.largest, fitted.tied | ~solution.converged
 
-    return Refits(*replicate(refit, draws, times, sample.x.shape[1], fitter.plan))
+    width = max(sample.x.shape[1], fitter.mixture.solver_width)
+    return Refits(*replicate(refit, draws, times, width, fitter.plan))

@@ -102,7 +102,7 @@ class PCMR(Method):
 
     @property
     def footprint(self) -> int:
-        return max(self.n_boot * self.clusters // 2, self.null_sets, self.mixture.size**2)
+        return max(self.n_boot * self.clusters // 2, self.null_sets, self.clusters * self.mixture.solver_width)
 
     def min_snps(self, data: Batch) -> int:
         return self.mixture.free + 1

@@ -76,6 +76,11 @@ class Mixture(LatentObjective):
         """The number of parameters for AIC and BIC: the weights sum to 1."""
         return self.size - self.weighted
 
+    @property
+    def solver_width(self) -> int:
+        """The memory that a solver's matrices take for one problem, counted in variants."""
+        return 4 * self.size**2
+
     def start(self, slopes: Tensor, direct: Value) -> Vector:
         theta = slopes.new_zeros(self.size, slopes.shape[1])
         theta[: self.clusters], theta[self.direct] = slopes, direct
