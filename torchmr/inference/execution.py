@@ -20,7 +20,10 @@ CUDA_BYTES_PER_ELEMENT = 260
 CUDA_FROM = 20_000_000  # variant-fits; below this, a CPU is done before CUDA has started
 QUIET_SECONDS = 1
 # Variant-fits from which compiling saves more time than it takes, with nothing cached on disk.
-COMPILE_FROM = {"cpu": 120_000_000, "cuda": 4_000_000_000}
+COMPILE_FROM = {"cpu": 120_000_000, "cuda": 2_000_000_000}
+# The compiler tunes a kernel to the first (problems, variants) it sees. A small shape would leave a CPU with
+# one thread. A wide one gives each GPU thread more sums than it has registers, and runs 60 times slower.
+BUILD_SHAPE = {"cpu": (2000, 128), "cuda": (512, 32)}
 
 
 def choose_device(name: str | torch.device, work: float = 0) -> torch.device:
@@ -126,11 +129,11 @@ class Plan:
         count = states[0].shape[-1]
         if not self.compiled or count == 0:
             return kernel(*states, *data)
-        if count == 1:  # torch.compile would build another kernel for an axis of 1
-            twice = [torch.cat([s, s], -1) for s in states], [torch.cat([column, column]) for column in data]
-            return tuple(output.narrow(axis, 0, 1) for output in self.call(kernel, *twice))
-        arguments = [_varying(state, [state.ndim - 1]) for state in states]
-        return _compiled(kernel)(*arguments, *(_varying(column, [0, 1][: column.ndim]) for column in data))
+        compiled = _compiled(kernel, self.device)
+        if count > 1:
+            return compiled(states, data)
+        # An axis of 1 would be built apart, for the sake of one straggler.
+        return tuple(output.narrow(axis, 0, 1) for output in compiled(*_resized(states, data, 2)))
 
     @contextmanager
     def progress(self, name: str, total: int) -> Iterator["Plan"]:
@@ -156,27 +159,48 @@ def join(parts: Sequence[Sequence[Tensor]], axis: int = 0) -> tuple[Tensor, ...]
     return tuple(torch.cat(outputs, axis) for outputs in zip(*parts, strict=True))
 
 
+class _Compiled:
+    """A kernel under torch.compile, which caches its builds on disk; eager where it cannot be built."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.built = kernel, False
+        self.current = torch.compile(kernel, dynamic=False, options={"split_reductions": False})
+
+    def __call__(self, states: Sequence[Tensor], data: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        if not self.built:
+            self.built = True
+            self(*_resized(states, data, *BUILD_SHAPE[states[0].device.type]))
+        arguments = [_varying(state, [state.ndim - 1]) for state in states]
+        arguments += [_varying(column, [0, 1][: column.ndim]) for column in data]
+        try:
+            return self.current(*arguments)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            reason = str(error).splitlines()[0]
+            warnings.warn(f"torch.compile failed, so the work runs uncompiled: {reason}", stacklevel=2)
+            self.current = self.kernel
+            return self.kernel(*arguments)
+
+
+@functools.cache
+def _compiled(kernel: Kernel, device: torch.device) -> _Compiled:
+    return _Compiled(kernel)
+
+
+def _resized(
+    states: Sequence[Tensor], data: Sequence[Tensor], count: int, width: int | None = None
+) -> tuple[list[Tensor], list[Tensor]]:
+    """A kernel's arguments, repeated or cut to `count` problems and `width` variants."""
+
+    def fit(tensor: Tensor, axis: int, length: int) -> Tensor:
+        return tensor.index_select(axis, torch.arange(length, device=tensor.device) % tensor.shape[axis])
+
+    rows = [fit(column, 0, count) for column in data]
+    return [fit(s, -1, count) for s in states], [fit(c, 1, width) if width and c.ndim > 1 else c for c in rows]
+
+
 def _varying(tensor: Tensor, axes: list[int]) -> Tensor:
     """Mark the problem and variant axes, so that one build serves all sizes while other sizes stay fixed."""
     # Fresh and dense: the strides and base of a view would each be a reason to compile again.
     fresh = tensor.contiguous().detach()
     torch._dynamo.maybe_mark_dynamic(fresh, axes)
     return fresh
-
-
-@functools.cache
-def _compiled(kernel: Kernel) -> Kernel:
-    """The kernel under torch.compile, which caches its builds on disk; eager where it cannot be built."""
-    current = torch.compile(kernel, dynamic=False)
-
-    def run(*arguments: Tensor) -> tuple[Tensor, ...]:
-        nonlocal current
-        try:
-            return current(*arguments)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            reason = str(error).splitlines()[0]
-            warnings.warn(f"torch.compile failed, so the work runs uncompiled: {reason}", stacklevel=2)
-            current = kernel
-            return kernel(*arguments)
-
-    return run

@@ -15,7 +15,7 @@ from torchmr.inference.objective import Matrix, Problems, Solution, Value, Vecto
 FIRST_DAMPING = 0.6
 LADDER, MARGIN = (0.0, 1e-3, 5e-3, 0.02, 0.06, 0.15, 0.3, 0.55), 0.85
 FLAT_GRADIENT = 1e-10
-MAX_STEPS = 500
+MAX_STEPS = 250
 
 
 class Ascent(NamedTuple):
@@ -28,20 +28,22 @@ class Ascent(NamedTuple):
     lower: Vector
     upper: Vector
     last_step: Value  # a step shorter than this ends the ascent, unchecked
-    metric: Tensor  # not used in scoring
+    longest: Value  # this and the metric are not used in scoring
+    metric: Tensor
 
 
-def newton(problems: Problems, plan: Plan, metric: Matrix, last_step: float) -> Solution:
+def newton(problems: Problems, plan: Plan, metric: Matrix, longest: Value, last_step: float) -> Solution:
     """Maximise from `problems.start`, damping the curvature towards the positive definite `metric`.
 
     With the complete-data information as the metric, a fully damped step is an EM step, so the path stays
-    close to EM's and ends at the same one of several optima. The error is near the square of `last_step`.
+    close to EM's and ends at the same one of several optima. Steps are measured in the metric's standard errors:
+    they stay within `longest`, and the error is near the square of `last_step`.
     """
 
     def evaluate(theta: Tensor, active: Tensor) -> tuple[Tensor, ...]:
         return plan.evaluate(problems.objective.derivatives, theta, problems.data, active)
 
-    state = _start(problems, FIRST_DAMPING, torch.full_like(problems.start[0], last_step), metric)
+    state = _start(problems, FIRST_DAMPING, torch.full_like(problems.start[0], last_step), longest, metric)
     finished, theta = _ascend(evaluate, _newton_step, state, plan, ["trial"])
     return Solution.of(theta, finished)
 
@@ -55,12 +57,12 @@ def scoring(kernel: Kernel, problems: Problems, rows: Tensor, plan: Plan, gain: 
     def evaluate(theta: Tensor, active: Tensor) -> tuple[Tensor, ...]:
         return plan.evaluate(kernel, theta, problems.data, rows[active])
 
-    state = _start(problems, 1.0, (2 * gain).sqrt(), gain)
+    state = _start(problems, 1.0, (2 * gain).sqrt(), gain, gain)
     _, theta, information = _ascend(evaluate, _scoring_step, state, plan, ["trial", "curvature"])
     return theta, information
 
 
-def _start(problems: Problems, damping: float, last_step: Value, metric: Tensor) -> Ascent:
+def _start(problems: Problems, damping: float, last_step: Value, longest: Value, metric: Tensor) -> Ascent:
     start = problems.start
     return Ascent(
         start,
@@ -72,6 +74,7 @@ def _start(problems: Problems, damping: float, last_step: Value, metric: Tensor)
         problems.lower,
         problems.upper,
         last_step,
+        longest,
         metric,
     )
 
@@ -130,9 +133,9 @@ def _newton_step(*tensors: Tensor) -> tuple[Tensor, ...]:
     blend = torch.lerp(state.curvature, metric, weight)
     step = bounded_step(blend, state.gradient, state.theta, state.lower, state.upper, information * 1e-12)
 
-    # A longer step than one standard error, or than EM's, could land in another optimum's basin.
+    # A much longer step than EM's could land in another optimum's basin.
     length, last = (quadratic(metric, move).clamp(min=0).sqrt() for move in (step, before.trial - before.theta))
-    reach = torch.where(accepted, (2 * steepness).clamp(min=1), last / 3)
+    reach = torch.where(accepted, torch.maximum(2 * steepness, state.longest), last / 3)
     flat = steepness < FLAT_GRADIENT
     done = flat | ((length < state.last_step) & (weight == damping) & (damping < 0.01))
     step = (step * (reach / length).clamp(max=1)).masked_fill(flat | (length == 0), 0.0)

@@ -41,4 +41,6 @@ def solve(
     else:
         curvature = plan.evaluate(problems.objective.derivatives, problems.start, problems.data)[2]
         metric = diagonal_matrix(diagonal(curvature).abs().clamp(min=1e-3))
-    return newton(problems, plan, metric, last_step) if solver == "newton" else gradient_ascent(problems, plan, metric)
+    if solver == "gradient":
+        return gradient_ascent(problems, plan, metric)
+    return newton(problems, plan, metric, (4 * ones * handover).sqrt().clamp(min=1), last_step)

@@ -94,11 +94,12 @@ def _run(method: Method, data: Batch, seed: int, plan: Plan, inputs: Mapping[str
 
 def packed_blocks(data: Batch, plan: Plan, footprint: int, least_width: int) -> Iterator[Block]:
     """Packed blocks of pairs with similar numbers of usable variants."""
-    for raw in data.blocks(plan.memory, footprint, expanded=True):
+    budget = plan.memory // 2  # a block is held in several forms while its replicates run
+    for raw in data.blocks(budget, footprint, expanded=True):
         flat = raw.clean(plan.device).flatten()
         if len(flat.index) == 0:
             yield flat.pack(least_width)
-        for rows, width in size_groups(flat["n"], plan.memory, footprint, flat.power):
+        for rows, width in size_groups(flat["n"], budget, footprint, flat.power):
             yield flat.select(rows).pack(max(width, least_width))
 
 
