@@ -20,7 +20,7 @@ CUDA_BYTES_PER_ELEMENT = 260
 CUDA_FROM = 20_000_000  # variant-fits; below this, a CPU is done before CUDA has started
 QUIET_SECONDS = 1
 # Variant-fits from which compiling saves more time than it takes, with nothing cached on disk.
-COMPILE_FROM = {"cpu": 120_000_000, "cuda": 2_000_000_000}
+COMPILE_FROM = {"cpu": 120_000_000, "cuda": 600_000_000}
 # The compiler tunes a kernel to the first (problems, variants) it sees. A small shape would leave a CPU with
 # one thread. A wide one gives each GPU thread more sums than it has registers, and runs 60 times slower.
 BUILD_SHAPE = {"cpu": (2000, 128), "cuda": (512, 32)}

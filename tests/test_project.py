@@ -1,0 +1,51 @@
+"""The layers hold, and the documented code runs."""
+
+import ast
+import re
+import runpy
+
+import pytest
+from helpers import ROOT
+
+import torchmr as mr
+
+ALLOWED = {
+    "data": set(),
+    "inference": set(),
+    "methods": {"data", "inference"},
+    "simulate": {"data", "inference"},
+    "cli": {"data", "inference", "methods", "simulate"},
+}
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+
+
+@pytest.mark.parametrize("layer", ALLOWED)
+def test_a_layer_imports_only_from_those_above_it(layer):
+    modules = set()
+    for path in (ROOT / "torchmr" / layer).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom | ast.Import):
+                modules |= {node.module} if isinstance(node, ast.ImportFrom) else {alias.name for alias in node.names}
+    assert {name.split(".")[1] for name in modules if name.startswith("torchmr.")} <= ALLOWED[layer] | {layer}
+    assert layer != "inference" or "pandas" not in modules
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_in_the_docs_runs(page):
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(code, names)
+    assert names["mr"] is mr
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_the_examples_run(path, capsys):
+    runpy.run_path(path)
+    assert "estimate" in capsys.readouterr().out
+
+
+def test_every_status_is_documented_and_every_method_exported():
+    page = (ROOT / "docs/results.md").read_text()
+    assert all(f"| {status.value} | `{status.label}` |" in page and status.meaning for status in mr.Status)
+    assert all(getattr(mr, method.__name__) is method for method in mr.METHODS.values())
+    assert all(getattr(mr, name) is not None for name in mr.__all__)
