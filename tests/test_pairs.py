@@ -59,6 +59,14 @@ def test_missing_values_in_any_container_are_left_out():
         ({"mask": [0.5] * 5}, "mask must be True"),
         ({"ld": np.eye(4)}, "ld"),
         ({"snp": ["a", "b"]}, "snp"),
+        ({"se_outcome": np.ones((5, 1))}, "se_outcome is a column"),
+        ({"exposure": ["bmi"] * 5}, "use from_frame"),
+        ({"beta_outcome": [torch.ones(5, requires_grad=True)]}, "torch.stack"),
+        ({"beta_exposure": pd.Series(np.ones(5)), "se_outcome": pd.Series(np.ones(5))[::-1]}, "different indexes"),
+        (
+            {"se_outcome": pd.Series(1.0, list("abcde")), "ld": pd.DataFrame(np.eye(5), list("bacde"), list("bacde"))},
+            "different indexes",
+        ),
         ({"se_outcome": None}, "se_outcome"),
         ({"beta_exposure": torch.ones(5), "beta_outcome": torch.ones(5, device="meta")}, "several devices"),
         (
@@ -113,6 +121,26 @@ def test_a_grid_keeps_its_names_and_is_indexed_like_a_tensor():
     pd.testing.assert_frame_equal(
         mr.fit(mr.Pairs(x, sx, y, sy)[1, 1:]).iloc[:, :2], pd.DataFrame({"exposure": 1, "outcome": [1, 2]})
     )
+
+
+def test_flat_lists_of_names_follow_their_own_input():
+    x, sx, *_ = random_effects(3, 1, 8)
+    *_, y, sy = random_effects(1, 3, 8)
+    table = mr.fit(mr.Pairs(x, sx, y, sy, exposure=list("abc"), outcome=list("pqr")))
+    assert (table.exposure + table.outcome).tolist() == [a + b for a in "abc" for b in "pqr"]
+
+
+def test_pairs_that_differ_only_in_their_mask_stay_apart_in_a_table():
+    x, sx, y, sy = random_effects(20)
+    assert len(mr.fit(mr.Pairs(x, sx, y, sy, torch.stack([x > 0, x < 0])).to_frame())) == 2
+
+
+def test_a_column_cannot_be_replaced_unnoticed():
+    pairs = mr.Pairs(*random_effects(5))
+    with pytest.raises(AttributeError, match="new Pairs"):
+        pairs.beta_outcome = -pairs.beta_outcome
+    with pytest.raises(TypeError, match="floating"):
+        pairs.to(torch.int64)
 
 
 def test_the_results_table():

@@ -213,6 +213,18 @@ def test_each_pair_uses_its_own_background():
         mr.PCMR()(pairs, background=random_background(2, 200))
 
 
+def test_a_background_in_another_order_is_refused():
+    with pytest.raises(ValueError, match="different orders"):
+        mr.PCMR()(mr.Pairs(*random_effects(3, 40))[[2, 0, 1]], background=random_background(3, 200))
+
+
+def test_one_enormous_standard_error_changes_nothing():
+    x, sx, y, sy = random_effects(100)
+    results = [mr.PCMR(**QUICK)(mr.Pairs(x, sx, y, sy.index_fill(0, torch.tensor(5), se))) for se in (1e2, 1e9)]
+    for column in ("estimate", "se", "pvalue", "pleiotropy_d"):
+        close(*(getattr(result, column) for result in results), rtol=1e-3)
+
+
 def test_an_unusable_background_is_a_status():
     pairs = mr.Pairs(*random_effects(40))
     for background, status in (

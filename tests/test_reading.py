@@ -90,7 +90,9 @@ def test_numbers_and_names_survive_a_file_exactly(tmp_path_factory, numbers, nam
         (CLEAN.replace("0.03", "<0.03"), "column se_outcome, row 2"),
         (CLEAN + CLEAN, r"row 4 \(line 5\): 'beta_exposure' is not a number"),
         (CLEAN.replace("0.11", '"1,100"'), "column beta_exposure, row 1 .* ambiguous"),
-        (CLEAN.replace("NA,Größe,rs2", ",Größe,rs2"), "column exposure, row 2 .* is empty"),
+        (CLEAN.replace("NA,Größe,rs2", ",Größe,rs2"), "column exposure, row 2 .* is missing"),
+        (CLEAN.replace("NA,", "bmi,", 2), "column exposure, row 3 .* is missing"),
+        (HEADER[:-1] + ",note\n" + ROWS.replace("\n", ',"\n', 2)[:-1] + ",\n", "row 1: a cell's opening quote"),
         (CLEAN[:-12], "line 4: the row has 5 cells and the header 7"),
         (CLEAN.replace("rs2,", "rs2,extra,"), "line 3: the row has 8 cells"),
         (CLEAN.replace("snp", "BETA.exposure"), "beta_exposure more than once"),
@@ -126,7 +128,7 @@ def test_text_in_a_frame_is_named_with_its_row():
 def test_unusable_rows_are_left_out_and_counted(tmp_path):
     bad = ["rs4,NA,0.1,0.1,0.1", "rs5,0.1,0.1,,0.1", "rs6,0.1,0,0.1,0.1", "rs7,0.1,0.1,0.1,-1", "rs8,Inf,0.1,0.1,0.1"]
     repeats = ["rs1,0.11,0.01,0.052,0.02", "rs9,0.1,0.1,0.1,0.1", "rs9,0.1,0.1,0.2,0.1"]
-    pairs = read(tmp_path, CLEAN + "".join(f"NA,Größe,{row}\n" for row in bad + repeats) + "b,c,rs1,,,,\n")
+    pairs = read(tmp_path, CLEAN + "".join(f"NA,Größe,{row}\n" for row in bad + repeats) + "NA,c,rs1,,,,\n")
     assert pairs.rows.reasons == {
         "beta_exposure is missing or infinite": 3,
         "se_exposure is not positive": 1,
@@ -144,6 +146,8 @@ def test_a_row_commented_out_is_left_out(tmp_path):
     text = FRAME.iloc[:, 2:].to_csv(index=False).replace("rs2", "#rs2")
     assert read(tmp_path, text).rows.reasons == {"commented out with #": 1}
     assert read(tmp_path, text.replace("#rs2", "Total")).rows.reasons == {"a summary row": 1}
+    assert mr.fit(read(tmp_path, CLEAN.replace("NA", "bmi").replace("bmi", "#bmi", 1))).n_snps.tolist() == [2]
+    assert mr.fit(read(tmp_path, CLEAN.replace("NA", "# of children"))).n_snps.tolist() == [3]
 
 
 def test_variants_without_names_are_not_taken_for_copies():

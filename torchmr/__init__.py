@@ -7,12 +7,17 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from torchmr import simulate as simulate
+    from torchmr.data.correlation import overlap_correlation as overlap_correlation
+    from torchmr.data.grouped import GroupedPairs as GroupedPairs
     from torchmr.data.pairs import Pairs as Pairs
     from torchmr.data.pairs import read_pairs as read_pairs
     from torchmr.data.result import Result as Result
     from torchmr.data.status import Status as Status
     from torchmr.data.table import TableError as TableError
+    from torchmr.data.traits import Traits as Traits
     from torchmr.methods.base import Method as Method
+    from torchmr.methods.flowmr.method import FlowMR as FlowMR
+    from torchmr.methods.int2mr.method import Int2MR as Int2MR
     from torchmr.methods.ivw import IVW as IVW
     from torchmr.methods.pcmr.method import PCMR as PCMR
     from torchmr.methods.registry import METHODS as METHODS
@@ -20,12 +25,15 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that `torchmr --help` does not wait for torch.
 _HOMES = {
+    "data.correlation": ("overlap_correlation",),
+    "data.grouped": ("GroupedPairs",),
+    "data.traits": ("Traits",),
     "data.pairs": ("Pairs", "read_pairs"),
     "data.result": ("Result",),
     "data.status": ("Status",),
     "data.table": ("TableError",),
     "methods.base": ("Method",),
-    "methods.registry": ("METHODS", "fit", "IVW", "PCMR"),
+    "methods.registry": ("METHODS", "fit", "IVW", "PCMR", "Int2MR", "FlowMR"),
 }
 __all__ = ["simulate"]
 __all__ += [name for names in _HOMES.values() for name in names]

@@ -4,12 +4,11 @@ import sys
 import time
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Annotated, Literal
 
-from torchmr.cli.shared import Settings, Switch, check_outputs, distribute, note
+from cyclopts import Parameter
 
-if TYPE_CHECKING:
-    from torchmr.data.batch import Batch
+from torchmr.cli.shared import Settings, Switch, check_outputs, counted, distribute, note
 
 
 def fit(
@@ -18,6 +17,10 @@ def fit(
     *,
     method: str = "ivw",
     background: Path | None = None,
+    proportion: Annotated[tuple[str, ...], Parameter(negative=(), consume_multiple=True, json_list=False)] = (),
+    traits: str | None = None,
+    stages: str | None = None,
+    noise_corr: Path | None = None,
     settings: Settings = (),
     seed: int = 0,
     device: str = "auto",
@@ -31,11 +34,19 @@ def fit(
     ----------
     table
         A CSV, TSV or Parquet file with beta_exposure, se_exposure, beta_outcome and se_outcome, or
-        TwoSampleMR's harmonised table.
+        TwoSampleMR's harmonised table. Several traits or studies are beta_NAME and se_NAME.
     method
         Methods, separated by commas, such as ivw,pcmr.
     background
         Random, LD-pruned variants of the same studies, in the same columns.
+    proportion
+        For int2mr: each outcome study to use and its share of group 1, such as men=1 women=0 both=0.5.
+    traits
+        For flowmr: the traits in time order, separated by commas. By default all, in the table's order.
+    stages
+        For flowmr: each trait's stage, such as 0,0,1,2. By default each trait is its own stage.
+    noise_corr
+        A table of the correlations of the studies' errors, with their names as its header.
     settings
         A method's option, such as n_boot=0 or pcmr.clusters=3. May be repeated.
     seed
@@ -49,26 +60,27 @@ def fit(
     overwrite
         Replace the --out file if it exists.
     """
+    from torchmr.cli.reading import reader
     from torchmr.data.export import SEPARATORS, delimited, write_table
-    from torchmr.data.pairs import read_pairs
     from torchmr.data.summary import as_text
     from torchmr.inference.execution import choose_device
     from torchmr.methods.registry import fit_each, method_class, results_table
 
     classes = {cls.name: cls for cls in map(method_class, filter(str.strip, method.split(",")))}
     models = [classes[name](**options) for name, options in distribute(settings, classes).items()]
-    check_outputs([out], [table, background], overwrite)
+    check_outputs([out], [table, background, noise_corr], overwrite)
     choose_device(device)
-    data = _noted(read_pairs(table), table)
-    inputs = {} if background is None else {"background": _noted(read_pairs(background), background)}
+    read = reader(models, proportion, traits, stages, noise_corr)
+    data = read(table, None)
+    inputs = {} if background is None else {"background": read(background, data)}
 
     started = time.perf_counter()
     results = fit_each(data, models, seed=seed, device=device, **inputs)
     frame = results_table(results)
-    note(f"Fitted {_counted(len(data), 'pair')} in {time.perf_counter() - started:.2f} s.")
+    note(f"Fitted {counted(len(data), 'pair')} in {time.perf_counter() - started:.2f} s.")
     troubled = frame[frame["status"] != "ok"]
     for (name, status), count in Counter(zip(troubled["method"], troubled["status"], strict=True)).items():
-        note(f"{name}: {_counted(count, 'row')} with the status {status}.")
+        note(f"{name}: {counted(count, 'row')} with the status {status}.")
 
     if out is not None:
         write_table(frame, out)
@@ -77,13 +89,3 @@ def fit(
         print(as_text(frame, {label: result.notes for label, result in results.items()}))
     else:
         sys.stdout.write(delimited(frame, SEPARATORS[f".{format}"]))
-
-
-def _noted(data: "Batch", path: Path) -> "Batch":
-    for reason, count in data.rows.reasons.items() if data.rows else ():
-        note(f"{path}: left out {_counted(count, 'row')}: {reason}.")
-    return data
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

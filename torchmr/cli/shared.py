@@ -17,6 +17,10 @@ def note(text: str) -> None:
     print(text, file=sys.stderr)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def distribute(
     settings: Iterable[str], targets: Mapping[str, Callable[..., Any]], reserved: Iterable[str] = ()
 ) -> dict[str, dict[str, Any]]:
@@ -36,6 +40,8 @@ def distribute(
 
 
 def _value(text: str) -> Any:
+    if "," in text:
+        return [_value(part.strip()) for part in text.split(",")]
     for parse in (int, float, lambda word: json.loads(word.lower().replace("none", "null"))):
         try:
             return parse(text)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -12,8 +12,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from torchmr.data.arrays import as_tensor, check_indexes, fit_labels, measure
 from torchmr.data.block import Axes, Block, size_groups
 from torchmr.data.labels import Labels
+from torchmr.data.table import Table
 
 CPU = torch.device("cpu")
 
@@ -52,36 +54,42 @@ class Batch:
         devices = {value.device for value in given.values() if isinstance(value, Tensor)}
         if len(devices) > 1:
             raise ValueError(f"The inputs are on several devices ({', '.join(sorted(map(str, devices)))}).")
-        _check_indexes(given)
+        check_indexes(given, self.AXES)
         device = devices.pop() if devices else CPU
-        self._columns = {name: _as_tensor(name, value, device) for name, value in given.items()}
-        self.labels = {name: Labels.of(value) for name, value in labels.items() if value is not None}
-        self.batch_shape, self.lengths = self._measure()
+        self._columns = {name: as_tensor(name, value, device) for name, value in given.items()}
+        self.batch_shape, self.lengths = measure(self._columns, self.AXES)
+        self.labels = {}
+        for name, value in labels.items():
+            if value is not None:
+                own, last = ((self.lengths["snp"],),) * 2 if name == "snp" else (self._own_shape(name), ())
+                self.labels[name] = fit_labels(name, value, own, (*self.batch_shape, *last))
 
-    def _measure(self) -> tuple[torch.Size, dict[str, int]]:
-        """Check that the shapes agree. Returns the batch shape and the length of each named axis."""
-        shapes = {name: tuple(column.shape) for name, column in self._columns.items()}
-        shapes |= {name: labels.codes.shape for name, labels in self.labels.items()}
-        axes = {"exposure": (), "outcome": (), "snp": ("snp",), **self.AXES}
-        found = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
-        batches, lengths = [], dict[str, int]()
-        for name, shape in shapes.items():
-            # One standard error or sample size may stand for all variants; one effect may not.
-            repeats = name.startswith(("se", "n_", "mask"))
-            layout = f"[..., {', '.join(axes[name])}]"
-            if len(shape) < len(axes[name]) and not repeats:
-                raise ValueError(f"{name} must have the shape {layout}, but the shapes are: {found}.")
-            for axis, length in zip(reversed(axes[name]), reversed(shape), strict=False):
-                if not (repeats and length == 1) and lengths.setdefault(axis, length) != length:
-                    raise ValueError(
-                        f"{name} {layout} has {length} along {axis} where the others have {lengths[axis]}. "
-                        f"The shapes are: {found}."
-                    )
-            batches.append(shape[: max(0, len(shape) - len(axes[name]))])
-        try:
-            return torch.Size(np.broadcast_shapes(*batches)), lengths
-        except ValueError:
-            raise ValueError(f"The leading axes do not broadcast. The shapes are: {found}.") from None
+    def _own_shape(self, side: str) -> tuple[int, ...]:
+        """The batch axes along which the exposure's, or the outcome's, effects vary."""
+        name = "beta_" + side if self.has("beta_" + side) else "beta"
+        return tuple(self._aligned()[name].shape[: len(self.batch_shape)])
+
+    def _axis_names(self, axis: str, names: Sequence[str] | None) -> tuple[str, ...]:
+        count = self.lengths[axis]
+        checked = tuple(map(str, (f"{axis}_{i + 1}" for i in range(count)) if names is None else names))
+        if len(checked) != count or len(set(checked)) != count:
+            raise ValueError(
+                f"The last axis has length {count}, and needs as many distinct names, not {list(checked)}."
+            )
+        return checked
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The names of the studies behind the effect columns, in order."""
+        return ("exposure", "outcome")
+
+    @classmethod
+    def from_table(cls, table: Table) -> Self:
+        raise NotImplementedError
+
+    def like(self, table: Table) -> Self:
+        """Other variants of the same studies, such as a background."""
+        return self.from_table(table)
 
     def with_rows(self, rows: Rows, labels: Mapping[str, Labels]) -> Self:
         """Declare that the variants of this unbatched data are those of several pairs, end to end."""
@@ -123,6 +131,11 @@ class Batch:
             return self.column(name)
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.AXES:
+            raise AttributeError(f"{name} cannot be replaced. Make a new {type(self).__name__}, or edit it in place.")
+        super().__setattr__(name, value)
+
     def __len__(self) -> int:
         if not self.batch_shape:
             raise TypeError(f"This {type(self).__name__} holds one problem and has no batch axis.")
@@ -130,7 +143,9 @@ class Batch:
 
     def __getitem__(self, key: Any) -> Self:
         """Index the batch axes, as a tensor of the batch's shape would be."""
-        index = self._positions()[key]
+        if isinstance(key, str):
+            raise TypeError(f"{type(self).__name__} is indexed by position. To choose by name, filter the table first.")
+        index = self._positions()[key.to_numpy() if hasattr(key, "iloc") else key]
         taken, flat = copy.copy(self), index.flatten()
         if self._padded:
             place = torch.unravel_index(flat, self.batch_shape) if self.batch_shape else (None,)
@@ -154,6 +169,8 @@ class Batch:
         """Move to a device or convert to a floating type, with the arguments of `Tensor.to`."""
         moved = copy.copy(self)
         moved._columns = {name: column.to(*args, **kwargs) for name, column in self._columns.items()}
+        if not all(column.is_floating_point() for name, column in moved._columns.items() if name != "mask"):
+            raise TypeError("Effects and standard errors need a floating type.")
         if "mask" in moved._columns:
             moved._columns["mask"] = moved._columns["mask"].bool()
         return moved
@@ -168,15 +185,18 @@ class Batch:
             return self.labels[side]
         if not self.batch_shape:
             return Labels.of(side)
-        name = next(name for name in ("beta_" + side, "beta") if name in self._columns)
-        return Labels.numbered(tuple(self._aligned()[name].shape[: len(self.batch_shape)]))
+        shape = self._own_shape(side)
+        if side == "outcome":  # pairs that differ only in their mask or errors still need names of their own
+            axes = zip(shape, self._own_shape("exposure"), self.batch_shape, strict=True)
+            shape = tuple(whole if exposure == 1 else own for own, exposure, whole in axes)
+        return Labels.numbered(shape)
 
     def is_named(self, side: str) -> bool:
         """Whether the user named the exposures or outcomes, which otherwise have numbers or a stand-in."""
         names = self.trait_labels(side).names
         return not isinstance(names, pd.RangeIndex) and list(names[:2]) != [side]
 
-    def names(self, side: str, pairs: np.ndarray | None = None) -> pd.Index:
+    def pair_names(self, side: str, pairs: np.ndarray | None = None) -> pd.Index:
         """The exposure's or outcome's name for every pair, or for those at some flat positions."""
         labels = self.trait_labels(side)
         codes = labels.flat(self.batch_shape)
@@ -193,11 +213,11 @@ class Batch:
 
     def variant_frame(self, pair: np.ndarray, slot: np.ndarray, values: Mapping[str, Any]) -> pd.DataFrame:
         """A table of per-variant values, given each row's flat pair position and its place in that pair."""
-        columns = {side: self.names(side, pair) for side in ("exposure", "outcome")}
+        columns = {side: self.pair_names(side, pair) for side in ("exposure", "outcome")}
         return pd.DataFrame({**columns, "snp": self._snp_names(pair, slot), **values})
 
     def to_frame(self) -> pd.DataFrame:
-        """The instrument table: a row for each variant that is not masked."""
+        """The instrument table: a row for each variant that is not masked. Matrices such as `ld` are not in it."""
         mask = self.column("mask")
         shape = (*self.batch_shape, self.lengths["snp"])
         kept = torch.ones(shape, dtype=torch.bool, device=CPU) if mask is None else mask.cpu().expand(shape)
@@ -275,37 +295,3 @@ class Batch:
                 places, mask = self._places(index.cpu(), self.lengths["snp"])
                 taken[name] = Labels(np.where(mask.numpy(), labels.codes[places.numpy()], -1), labels.names)
         return taken
-
-
-def _as_tensor(name: str, value: Any, device: torch.device) -> Tensor:
-    if not isinstance(value, Tensor):
-        try:
-            # Masked arrays and pandas' nullable types say "missing" in their own ways.
-            array = value.astype(float).to_numpy() if hasattr(value, "iloc") else value
-            array = np.ma.filled(array.astype(float), np.nan) if np.ma.isMaskedArray(array) else array
-            narrow = getattr(array, "dtype", None) == np.float32
-            value = torch.from_numpy(np.require(array, np.float32 if narrow else np.float64, ["C", "W"]))
-        except (TypeError, ValueError) as error:
-            raise ValueError(
-                f"{name} must be a rectangular array of numbers ({error}). For pairs with different numbers "
-                "of variants, pad with NaN or use from_frame."
-            ) from None
-    if value.is_complex():
-        raise ValueError(f"{name} must be real, not {value.dtype}.")
-    if name != "mask":
-        return value.to(device, None if value.is_floating_point() else torch.float64)
-    if value.dtype != torch.bool and not ((value == 0) | (value == 1)).all():
-        raise ValueError("mask must be True for the variants to use and False for the others.")
-    return value.to(device, torch.bool)
-
-
-def _check_indexes(values: Mapping[str, Any]) -> None:
-    """Columns are matched by position, which would pair different variants if their names are shuffled."""
-    named = [(name, value.index) for name, value in values.items() if hasattr(value, "iloc") and value.ndim == 1]
-    for name, index in named[1:]:
-        first = named[0][1]
-        if len(index) == len(first) and not index.equals(first) and index.dtype.kind == first.dtype.kind == "O":
-            raise ValueError(
-                f"{name} and {named[0][0]} have different indexes, so their rows are different variants. "
-                "Align them first, or pass their .to_numpy() to match by position."
-            )

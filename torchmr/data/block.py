@@ -122,6 +122,10 @@ class Block:
         columns["mask"] = math.prod(columns.pop("used" + side) for side in self.effects) != 0  # type: ignore[assignment]
         return Block(columns, {**self.axes, "mask": ("snp",)}, self.index.flatten())
 
+    def stacked(self, kind: str) -> Tensor:
+        """A flat block's "beta" or "se" of every study, as [pair, source, snp]."""
+        return torch.cat([torch.atleast_3d(self[kind + side]).mT for side in self.effects], 1)
+
     def select(self, rows: Tensor) -> "Block":
         """Some pairs of a flat block."""
         return Block({name: column[rows] for name, column in self.columns.items()}, self.axes, self.index[rows])

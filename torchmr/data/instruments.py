@@ -1,5 +1,7 @@
 """From the rows of an instrument table to pairs: which rows belong together, and which are left out."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import pandas as pd
 import torch
@@ -7,7 +9,7 @@ import torch
 from torchmr.data.batch import Rows
 from torchmr.data.block import LARGEST, SMALLEST_SE
 from torchmr.data.labels import Labels
-from torchmr.data.table import MISSING, Table, TableError
+from torchmr.data.table import FALSE, MISSING, Table, TableError, canonical
 
 SUMMARY_ROWS = ("total", "grand total", "sum", "mean", "average", "all")
 
@@ -17,7 +19,7 @@ class Instruments:
 
     def __init__(self, table: Table, traits: list[str]) -> None:
         self.table = table
-        names = [f"{kind}_{trait}" for trait in traits for kind in ("beta", "se")]
+        names = [canonical(f"{kind}_{trait}") for trait in traits for kind in ("beta", "se")]
         table.require(names)
         self._values = {name: table.numbers(name) for name in names}
         self._used = np.ones(len(table.frame), dtype=bool)
@@ -26,6 +28,7 @@ class Instruments:
         for side in filter(self._is_named, sides):
             self._check_spelling(side, sides[side])
         self._used = self._rows_present(sides)
+        self._leave_out(table.commented(), "commented out with #")
         present = self._used.copy()
         if not present.any():
             raise TableError(f"{table.source} has no rows.")
@@ -54,7 +57,12 @@ class Instruments:
         return (self._values[name] if name in self._values else self.table.numbers(name))[self._order]
 
     def effect(self, trait: str) -> tuple[np.ndarray, np.ndarray]:
-        return self.numbers(f"beta_{trait}"), self.numbers(f"se_{trait}")
+        return self.numbers(canonical(f"beta_{trait}")), self.numbers(canonical(f"se_{trait}"))
+
+    def effects(self, traits: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Effects and standard errors as [row, trait]."""
+        beta, se = zip(*map(self.effect, traits), strict=True)
+        return np.stack(beta, 1), np.stack(se, 1)
 
     def _is_named(self, side: str) -> bool:
         return side in self.table or f"id_{side}" in self.table
@@ -90,10 +98,12 @@ class Instruments:
             present |= ~np.isnan(values)
         named = [side for side in sides if self._is_named(side)]
         for side in named:
-            nameless = present & (sides[side].codes < 0)
+            codes, names = sides[side].codes, sides[side].names
+            # R writes a missing name as NA. As the only name it may be a trait, such as sodium.
+            nameless = present & np.append((names == "NA") & (len(names) > 1), True)[codes]
             if nameless.any():
                 column = side if side in self.table else f"id_{side}"
-                raise self.table.error(column, int(nameless.argmax()), f"is empty. Name the {side} in every row.")
+                raise self.table.error(column, int(nameless.argmax()), f"is missing. Name the {side} in every row.")
         if named:
             return present | np.logical_and.reduce([sides[side].codes >= 0 for side in named])
         return present | (self.table.codes("snp")[0] >= 0) if "snp" in self.table and not present.all() else present
@@ -105,10 +115,8 @@ class Instruments:
             self._used &= ~rows
 
     def _leave_out_unusable(self) -> None:
-        if self.table.names[0] not in ("exposure", "outcome"):  # a trait may be called "# of children"
-            self._leave_out(self.table.commented(), "commented out with #")
         if "dropped" in self.table:
-            self._leave_out(~self.table.among("dropped", (*MISSING, "false")), "marked as dropped")
+            self._leave_out(~self.table.among("dropped", MISSING + FALSE), "marked as dropped")
         if "mr_keep" in self.table:
             self._leave_out(~self.table.flags("mr_keep"), "mr_keep is FALSE")
         for name, values in self._values.items():

@@ -14,6 +14,8 @@ from torchmr.data.batch import Batch
 from torchmr.data.status import Status
 from torchmr.data.summary import Notes, as_html, as_text
 
+Term = str | tuple[str, str, str]  # a name, or (name, exposure, outcome) where the traits differ by row
+
 STANDARD = ("estimate", "se", "ci_low", "ci_high", "pvalue", "neg_log10_p", "status")
 STATUS_NAMES = tuple(status.label for status in Status)
 
@@ -39,12 +41,13 @@ class Result:
     data: Batch
     n_snps: Tensor
     n_dropped: Tensor
-    terms: dict[str, dict[str, Tensor]]  # the main term first
+    terms: dict[Term, dict[str, Tensor]]  # the main term first
     details: dict[str, Tensor] = field(default_factory=dict)
     per_variant: PerVariant | None = None
     words: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # for columns that hold codes
     settings: Mapping[str, Any] = field(default_factory=dict)
     notes: Notes | None = None
+    chains: Mapping[int, dict[str, Tensor]] = field(default_factory=dict)  # posterior draws, by flat position
 
     def __getattr__(self, name: str) -> Tensor:
         if not name.startswith("_") and "terms" in self.__dict__:
@@ -59,10 +62,10 @@ class Result:
         per_variant = self.per_variant.values if self.per_variant else {}
         return [*super().__dir__(), *next(iter(self.terms.values())), *self.details, *per_variant]
 
-    def __getitem__(self, term: str) -> "Result":
+    def __getitem__(self, term: Term) -> "Result":
         if term not in self.terms:
-            raise KeyError(f"{self.method} has no term {term!r}. Its terms are: {', '.join(self.terms)}.")
-        return replace(self, terms={term: self.terms[term]}, notes=None)
+            raise KeyError(f"{self.method} has no term {term!r}. Its terms are: {', '.join(map(repr, self.terms))}.")
+        return replace(self, terms={term: self.terms[term]}, details={}, per_variant=None, notes=None)
 
     def _padded(self, variants: PerVariant, name: str) -> Tensor:
         values, width = variants.values[name], self.data.lengths["snp"]
@@ -75,9 +78,19 @@ class Result:
         shape, terms = self.data.batch_shape, list(self.terms.values())
         pairs = shape.numel()
         rows = np.arange(pairs).repeat(len(terms)) if len(terms) > 1 else None
-        table: dict[str, Any] = {side: self.data.names(side, rows) for side in ("exposure", "outcome")}
+        table: dict[str, Any] = {side: self.data.pair_names(side, rows) for side in ("exposure", "outcome")}
+        keys, places = list(self.terms), np.tile(np.arange(len(terms)), pairs)
+        problem = {}
+        if isinstance(keys[0], tuple):
+            first, second = table["exposure"], table["outcome"]
+            named = self.data.is_named("exposure"), self.data.is_named("outcome")
+            problem["problem"] = (
+                first.astype(str) + " -> " + second.astype(str) if all(named) else second if named[1] else first
+            )
+            keys, *sides = map(list, zip(*keys, strict=True))
+            table = {side: pd.Index(names).take(places) for side, names in zip(table, sides, strict=True)}
         table["method"] = pd.Index([label or self.method]).take(np.zeros(pairs * len(terms), dtype=np.intp))
-        table["term"] = pd.Index(list(self.terms)).take(np.tile(np.arange(len(terms)), pairs))
+        table["term"] = pd.Index(keys).take(places)
         table["n_snps"] = _array(self.n_snps).repeat(len(terms))
         words = {"status": STATUS_NAMES, **self.words}
         for name in dict.fromkeys([*STANDARD, *(name for columns in terms for name in columns)]):
@@ -87,6 +100,7 @@ class Result:
             table[name] = pd.Index(words[name]).take(flat, fill_value=np.nan) if name in words else flat
             if name == "status":
                 table["n_dropped"] = _array(self.n_dropped).repeat(len(terms))
+                table |= problem
         frame = pd.DataFrame(table, copy=False)
         frame.attrs["settings"] = {label or self.method: dict(self.settings)}
         return frame

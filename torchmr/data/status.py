@@ -17,6 +17,9 @@ class Status(IntEnum):
     BACKGROUND_MISMATCH = 6
     SINGULAR_LD = 7
     NUMERICAL_FAILURE = 8
+    BACKGROUND_FILTERED = 9
+    POOR_MIXING = 10
+    DIVERGENT = 11
 
     @property
     def label(self) -> str:
@@ -37,8 +40,11 @@ _MEANINGS = {
     Status.NO_EXPOSURE_EFFECT: "too few variants have any effect on the exposure",
     Status.NOT_CONVERGED: "the solver did not reach an optimum",
     Status.UNSTABLE_RESAMPLING: "over 5% of the refits failed, so what rests on them is missing",
-    Status.BACKGROUND_TOO_SMALL: "the background has under 50 usable variants with an exposure p above 0.5",
+    Status.BACKGROUND_TOO_SMALL: "the background has under 50 usable variants with a p above 0.5",
     Status.BACKGROUND_MISMATCH: "the background's standard errors are on another scale than the instruments'",
     Status.SINGULAR_LD: "the LD matrix of the variants used is not a positive definite correlation matrix",
     Status.NUMERICAL_FAILURE: "the estimate is not a finite number",
+    Status.BACKGROUND_FILTERED: "the background was filtered on several traits, which hides their correlation",
+    Status.POOR_MIXING: "the chains disagree or have too few effective draws, so the numbers are unreliable",
+    Status.DIVERGENT: "over 0.5% of the sampler's trajectories diverged, so the numbers may be biased",
 }

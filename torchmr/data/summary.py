@@ -11,7 +11,7 @@ import pandas as pd
 from torchmr.data.status import Status
 
 Row = Mapping[Any, Any]
-Notes = Callable[[Mapping[str, Row]], list[str]]  # a method's remarks on one pair, from its rows by term
+Notes = Callable[[Mapping[Any, Row]], list[str]]  # a method's remarks on one pair, from its rows by term
 
 HEADINGS = ("method", "term", "variants", "estimate", "se", "95% interval", "p", "status")
 NO_VALUE = "-"
@@ -39,7 +39,8 @@ def probability(row: Row, prefix: str = "") -> str:
 
 def _sections(table: pd.DataFrame, notes: Mapping[str, Notes | None], limit: int | None) -> Iterator[Section]:
     # Every pair has the same rows, and names may repeat.
-    pair = table.groupby(["method", "term"], sort=False).cumcount()
+    network = "problem" in table  # then a row's exposure and outcome are part of its term
+    pair = table.groupby(["method", "term", *["exposure", "outcome"] * network], sort=False).cumcount()
     groups: dict[int, list[Row]] = {}
     shown = pair < (math.inf if limit is None else limit)
     for place, row in zip(pair[shown], table[shown].to_dict("records"), strict=True):
@@ -47,29 +48,50 @@ def _sections(table: pd.DataFrame, notes: Mapping[str, Notes | None], limit: int
     for rows in groups.values():
         remarks = []
         for method, describe in notes.items():
-            own = {row["term"]: row for row in rows if row["method"] == method}
+            own = {
+                (row["term"], row["exposure"], row["outcome"]) if network else row["term"]: row
+                for row in rows
+                if row["method"] == method
+            }
             if describe is not None and not math.isnan(next(iter(own.values()))["estimate"]):
                 remarks += [f"{method}: {note}" for note in describe(own)]
         if rows[0]["n_dropped"]:
             remarks.append(f"Variants left out: {rows[0]['n_dropped']}.")
         troubles = dict.fromkeys(row["status"] for row in rows if row["status"] != Status.OK.label)
         remarks += [f"{status}: {Status[status.upper()].meaning}." for status in troubles]
-        yield Section(f"{rows[0]['exposure']} -> {rows[0]['outcome']}", [_cells(row) for row in rows], remarks)
+        title = _arrow(rows[0])
+        if network and rows[0]["problem"] != "exposure":
+            title = f"{rows[0]['problem']}: {title}"
+        yield Section(title, [_cells(row, network) for row in rows], remarks)
     if not shown.all():
         yield Section(f"... and {pair.max() + 1 - len(groups):,} more pairs; to_frame() has them all.", [], [])
 
 
-def _cells(row: Row) -> tuple[str, ...]:
+def _arrow(row: Row) -> str:
+    return f"{row['exposure']} -> {row['outcome']}"
+
+
+def _printable(text: str) -> str:
+    """A trait's name must not be able to send control codes to the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _cells(row: Row, network: bool) -> tuple[str, ...]:
     interval = NO_VALUE if math.isnan(row["ci_low"]) else f"{number(row['ci_low'])} to {number(row['ci_high'])}"
     estimate = (number(row["estimate"]), number(row["se"]), interval, probability(row))
-    return (row["method"], row["term"], str(row["n_snps"]), *estimate, row["status"])
+    return (
+        row["method"],
+        f"{row['term']} {_arrow(row)}" if network else row["term"],
+        str(row["n_snps"]),
+        *estimate,
+        row["status"],
+    )
 
 
 def as_text(table: pd.DataFrame, notes: Mapping[str, Notes | None], limit: int | None = None) -> str:
     paragraphs = []
     for title, rows, remarks in _sections(table, notes, limit):
-        # A trait's name must not be able to send control codes to the terminal.
-        lines = ["".join(c if c.isprintable() else repr(c)[1:-1] for c in title)]
+        lines = [title]
         if rows:
             widths = [max(map(len, column)) for column in zip(HEADINGS, *rows, strict=True)]
             for row in (HEADINGS, *rows):
@@ -79,8 +101,9 @@ def as_text(table: pd.DataFrame, notes: Mapping[str, Notes | None], limit: int |
                 lines.append(("  " + "  ".join(cells)).rstrip())
         if remarks:
             lines.append("")
-        lines += [textwrap.fill(r, LINE_WIDTH, initial_indent="  ", subsequent_indent="    ") for r in remarks]
-        paragraphs.append("\n".join(lines))
+        for remark in remarks:
+            lines += textwrap.wrap(remark, LINE_WIDTH, initial_indent="  ", subsequent_indent="    ")
+        paragraphs.append("\n".join(map(_printable, lines)))
     return "\n\n".join(paragraphs)
 
 

@@ -16,7 +16,7 @@ TRUE, FALSE = ("true", "t", "yes", "1", "1.0"), ("false", "f", "no", "0", "0.0")
 NUMBER = r"(?i)^[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|inf|infinity)$"
 GROUPED = r"^[+-]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?$"  # 1,234 and 12,345.6
 # TwoSampleMR's spellings, after its dots have become underscores.
-ALIASES = {"samplesize_exposure": "n_exposure", "samplesize_outcome": "n_outcome", "rsid": "snp"}
+ALIASES = {"samplesize_exposure": "n_exposure", "samplesize_outcome": "n_outcome"}
 
 
 class TableError(ValueError):
@@ -33,6 +33,8 @@ class Table:
     def __init__(self, frame: pd.DataFrame, source: str, locate: Callable[[int], str]) -> None:
         self.frame, self.source, self._locate = frame, source, locate
         self.names = [canonical(name) for name in frame.columns]
+        if "snp" not in self.names:
+            self.names = ["snp" if name == "rsid" else name for name in self.names]
 
     @classmethod
     def from_frame(cls, frame: pd.DataFrame) -> "Table":
@@ -50,6 +52,14 @@ class Table:
 
     def __contains__(self, name: str) -> bool:
         return name in self.names
+
+    def traits(self) -> list[str]:
+        """The <name> of every beta_<name> or se_<name> column, as it is first spelled."""
+        found: dict[str, str] = {}
+        for column in self.frame.columns:
+            if parts := re.fullmatch(r"(?i)(?:beta|se)[\s._-]+(.+)", str(column).strip()):
+                found.setdefault(canonical(parts[1]), parts[1])
+        return list(found.values())
 
     def require(self, names: Iterable[str]) -> None:
         missing = [name for name in names if name not in self]
@@ -99,7 +109,10 @@ class Table:
 
     def codes(self, name: str) -> tuple[np.ndarray, pd.Index]:
         """A column of names, as codes into its distinct values; -1 is an empty cell."""
-        codes, values = pd.factorize(self.cells(name))
+        try:
+            codes, values = pd.factorize(self.cells(name))
+        except (TypeError, NotImplementedError):
+            raise TableError(f"{self.source}, column {name}: the cells must be names, not lists.") from None
         trimmed = pd.Index(values).astype(str).str.strip()
         merged, names = pd.factorize(trimmed.where(trimmed != ""))
         return np.append(merged, -1)[codes], pd.Index(names)
@@ -114,7 +127,11 @@ class Table:
         first = self.frame.iloc[:, 0]
         if not pd.api.types.is_string_dtype(first):
             return np.zeros(len(first), dtype=bool)
-        return first.str.startswith("#").to_numpy(bool, na_value=False)
+        marked = first.str.startswith("#").to_numpy(bool, na_value=False)
+        if self.names[0] not in ("exposure", "outcome") or not marked.any():
+            return marked
+        # A trait may be called "# of children", unless the same name occurs without the mark.
+        return marked & first.str.lstrip("# ").isin(first[~marked].unique()).to_numpy(bool)
 
     def flags(self, name: str) -> np.ndarray:
         """A TRUE/FALSE column. A missing cell is False."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from torchmr.data.table import TableError, canonical
@@ -124,10 +125,21 @@ def _read_rows(path: Path, header: Header) -> pd.DataFrame:
                 ) from None
         raise
     frame = table.to_pandas(types_mapper=pd.ArrowDtype).set_axis(names, axis=1)
+    _check_quotes(path, header, table)
     filled = frame.iloc[:, 0].str.strip() != ""
     if filled.all():
         return frame
     return frame[pd.concat([cells.str.strip() != "" for _, cells in frame.items()], axis=1).any(axis=1)]
+
+
+def _check_quotes(path: Path, header: Header, table: pa.Table) -> None:
+    """A quote that is never closed, or a ditto mark, would swallow the rows after it into one cell."""
+    for column in table.columns:
+        broken = pc.indices_nonzero(pc.match_substring_regex(column, "[\r\n]"))
+        for row in broken.to_pylist():
+            following = column[row].as_py().splitlines()[1:]
+            if any(line.count(header.separator) >= len(header.names) - 1 for line in following):
+                raise TableError(f"{path}, row {row + 1}: a cell's opening quote is not closed in its row. Remove it.")
 
 
 def _locate(path: Path, header: Header, row: int) -> str:

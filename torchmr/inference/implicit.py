@@ -51,7 +51,7 @@ class _Optimum(torch.autograd.Function):
         curvature = ctx.plan.evaluate(ctx.objective.derivatives, theta, data)[2]
         weights = (covariance(curvature, free) * torch.where(free, incoming, 0.0)).sum(1)
         parts = []
-        for run in ctx.plan.chunks(theta.shape[-1], data[0].shape[1:].numel(), cached=True):
+        for run in ctx.plan.chunks(theta.shape[-1], max(column.shape[1:].numel() for column in data), cached=True):
             with torch.enable_grad():
                 point = theta[:, run].detach().requires_grad_()
                 part = [c[run].detach().requires_grad_(need) for c, need in zip(data, needed, strict=True)]

@@ -133,9 +133,10 @@ def _newton_step(*tensors: Tensor) -> tuple[Tensor, ...]:
     blend = torch.lerp(state.curvature, metric, weight)
     step = bounded_step(blend, state.gradient, state.theta, state.lower, state.upper, information * 1e-12)
 
-    # A much longer step than EM's could land in another optimum's basin.
+    # A much longer step than EM's could land in another optimum's basin, unless the last one went as forecast.
     length, last = (quadratic(metric, move).clamp(min=0).sqrt() for move in (step, before.trial - before.theta))
-    reach = torch.where(accepted, torch.maximum(2 * steepness, state.longest), last / 3)
+    reach = torch.maximum(torch.maximum(2 * steepness, state.longest), 1.5 * last * (error < 0.1))
+    reach = torch.where(accepted, reach, last / 3)
     flat = steepness < FLAT_GRADIENT
     done = flat | ((length < state.last_step) & (weight == damping) & (damping < 0.01))
     step = (step * (reach / length).clamp(max=1)).masked_fill(flat | (length == 0), 0.0)

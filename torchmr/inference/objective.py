@@ -4,6 +4,7 @@ Parameters have the problem axis last, so that each small matrix operation is a 
 batch. Data have it first, so that one problem's variants lie together.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,9 +14,14 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from torchmr.inference.draws import Draws
+
 Value = Float[Tensor, " problem"]
 Vector = Float[Tensor, "param problem"]
 Matrix = Float[Tensor, "param param problem"]
+
+DIFFERENCE = 2e-6
+DIFFERENCED_TOGETHER = 300_000  # elements
 
 
 class Objective(ABC):
@@ -44,6 +50,31 @@ class Objective(ABC):
         return value.detach(), gradient.detach(), torch.stack(rows)
 
 
+class Differenced(Objective):
+    """An objective with a hand-written gradient, whose central differences give the curvature.
+
+    That is right to about eight digits for parameters of order 1, and ten times as fast as autograd. The
+    optimum itself depends on the gradient alone, and so is exact.
+    """
+
+    def derivatives(self, theta: Vector, *data: Tensor) -> tuple[Value, Vector, Matrix]:
+        size, count = theta.shape
+        step = DIFFERENCE * (1 + theta.abs())
+        shifts = torch.eye(size, dtype=theta.dtype, device=theta.device)[..., None] * step
+        points = theta[:, None] + torch.cat([torch.zeros_like(shifts[:, :1]), shifts, -shifts], 1)
+        together = max(1, DIFFERENCED_TOGETHER // max(1, *(column.numel() for column in data)))
+        values, gradients = [], []
+        for group in points.split(together, 1):
+            copies = group.shape[1]
+            repeated = [torch.cat([column] * copies) for column in data] if copies > 1 else data
+            value, gradient = self.gradient(group.flatten(1), *repeated)
+            values.append(value[:count])
+            gradients.append(gradient.unflatten(1, (copies, count)))
+        centre, ahead, behind = torch.cat(gradients, 1).split([1, size, size], 1)
+        curvature = (behind - ahead) / (2 * step)
+        return values[0], centre[:, 0], (curvature + curvature.transpose(0, 1)) / 2
+
+
 class LatentObjective(Objective):
     """A likelihood with latent variables, which EM can maximise."""
 
@@ -56,6 +87,14 @@ class LatentObjective(Objective):
         """The M step's objective, its gradient and its Fisher information. The E step follows the data."""
 
 
+class Conditional(Objective):
+    """A log density given latent variables, which are the last of the data and are sampled with it."""
+
+    @abstractmethod
+    def refresh(self, theta: Tensor, draws: Draws, *data: Tensor) -> tuple[Tensor, Tensor]:
+        """New parameters, here [problem, param], and latent variables, by a move that keeps their posterior."""
+
+
 @dataclass(frozen=True)
 class Problems:
     """Independent maximisations of one objective, each within its own bounds."""
@@ -65,6 +104,10 @@ class Problems:
     start: Vector
     lower: Vector
     upper: Vector
+
+    @classmethod
+    def unbounded(cls, objective: Objective, data: Sequence[Tensor], start: Tensor) -> "Problems":
+        return cls(objective, data, start, torch.full_like(start, -math.inf), torch.full_like(start, math.inf))
 
     def detach(self) -> "Problems":
         return replace(self, data=[column.detach() for column in self.data], start=self.start.detach())

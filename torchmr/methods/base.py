@@ -25,9 +25,10 @@ Columns = dict[str, Tensor]
 class Fit:
     """A method's output for one block. Every tensor starts with the block's pair axes."""
 
-    terms: dict[str, Columns]  # the rows of the results table, the main term first
+    terms: Mapping[Any, Columns]  # the rows of the results table, the main term first
     details: Columns = field(default_factory=dict)  # per pair, and not in the table
     variants: Columns = field(default_factory=dict)  # [pair, snp, ...]
+    chains: Mapping[int, Columns] = field(default_factory=dict)  # posterior draws, by flat position in the batch
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Job:
 
     plan: Plan
     seed: int
+    data: Batch  # for its names; the numbers come in blocks
+    brief: bool = False
     shared: Any = None  # from `Method.prepare`
 
     def draws(self, block: Block) -> Draws:
@@ -44,8 +47,8 @@ class Job:
         They are keyed on which variants' effects agree in sign. That tells pairs apart, yet is untouched by
         allele coding, units, precision and the small changes that a gradient check makes.
         """
-        effects = torch.cat([torch.atleast_3d(block["beta" + side].detach()) for side in block.effects], 2)
-        return Draws.seeded(self.seed, effects[..., 0] * effects[..., -1] > 0)
+        effects = block.stacked("beta").detach()
+        return Draws.seeded(self.seed, effects[:, 0] * effects[:, -1] > 0)
 
 
 class Method(nn.Module):
@@ -55,6 +58,7 @@ class Method(nn.Module):
     accepts: ClassVar[type[Batch]] = Pairs
     inputs: ClassVar[tuple[str, ...]] = ()  # further data that the call takes by keyword
     words: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # for columns that hold codes
+    result_type: ClassVar[type[Result]] = Result
     uses_ld: ClassVar[bool] = False
     # True for a closed form that takes clean blocks as they broadcast, and copes with too few variants.
     # Other methods get packed blocks of the pairs that passed `screen`, and must accept an empty one.
@@ -67,6 +71,7 @@ class Method(nn.Module):
         seed: int = 0,
         device: str | torch.device | None = None,
         compile: bool | None = None,
+        brief: bool = False,
         **inputs: Any,
     ) -> Result:
         """Fit every pair in `data`.
@@ -79,10 +84,12 @@ class Method(nn.Module):
             Where to compute, a block at a time. By default, where the data are. Results are returned there.
         compile : bool, optional
             Whether to use torch.compile. By default it is used for jobs large enough to repay it.
+        brief : bool
+            Save memory by leaving out per-variant output and posterior draws.
         """
         from torchmr.methods.driver import run
 
-        return run(self, data, seed, device, compile, inputs)
+        return run(self, data, seed, device, compile, brief, inputs)
 
     def fit_block(self, block: Block, job: Job) -> Fit:
         raise NotImplementedError
@@ -108,8 +115,12 @@ class Method(nn.Module):
         """How many numbers a pair holds while its block is fitted, if that exceeds its variants."""
         return 32
 
+    def breadth(self, data: Batch) -> int:
+        """How many times the memory of one exposure and one outcome a variant takes."""
+        return len(data.sources) - 1
+
     @staticmethod
-    def describe(rows: Mapping[str, Row]) -> list[str]:
+    def describe(rows: Mapping[Any, Row]) -> list[str]:
         """Remarks for the printed summary, from one pair's rows."""
         return []
 

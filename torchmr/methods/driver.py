@@ -31,6 +31,7 @@ def run(
     seed: int,
     device: str | torch.device | None,
     compile: bool | None,
+    brief: bool,
     inputs: Mapping[str, Any],
 ) -> Result:
     check_data(method, data)
@@ -40,11 +41,11 @@ def run(
             raise TypeError(f"{method.name} takes no {name!r} with its data. Options go to the constructor.")
     plan = Plan.make(data.device if device is None else device, data.n_variants * method.fits, compile)
     if method.broadcasts:
-        return _run(method, data, seed, plan, inputs)
+        return _run(method, data, seed, plan, brief, inputs)
     # Some solvers call autograd, which inference mode forbids. Leaving it turns gradients on.
     recording = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(recording):
-        return _run(method, data, seed, plan, inputs)
+        return _run(method, data, seed, plan, brief, inputs)
 
 
 def check_data(method: Method, data: Any) -> None:
@@ -55,11 +56,12 @@ def check_data(method: Method, data: Any) -> None:
         raise ValueError(f"{method.name} assumes independent variants. Clump them, and leave out ld.")
 
 
-def _run(method: Method, data: Batch, seed: int, plan: Plan, inputs: Mapping[str, Any]) -> Result:
+def _run(method: Method, data: Batch, seed: int, plan: Plan, brief: bool, inputs: Mapping[str, Any]) -> Result:
     counts, fits, variants = list[Part](), list[Part](), list[PerVariant]()
+    chains: dict[int, Columns] = {}
     per_pair = max(1, method.fits)
     with plan.progress(method.name, data.batch_shape.numel() * per_pair) as plan:
-        job, done = Job(plan, seed, method.prepare(data, plan, **inputs)), 0
+        job, done = Job(plan, seed, data, brief, method.prepare(data, plan, **inputs)), 0
         for block, status in _blocks(method, data, job):
             found = {"n": block["n"], "n_dropped": block["n_dropped"], "status": status}
             counts.append(_part(block, found, data))
@@ -68,7 +70,8 @@ def _run(method: Method, data: Batch, seed: int, plan: Plan, inputs: Mapping[str
             if fitted.index.numel() or not fits:  # even with nothing to fit, the result has every column
                 fit = method.fit_block(fitted, job)
                 fits.append(_part(fitted, _named(fit), data))
-                if fit.variants:
+                chains |= {i: {k: _deliver(k, v, data) for k, v in own.items()} for i, own in fit.chains.items()}
+                if fit.variants and not brief:
                     variants.append(_per_variant(fitted, fit.variants, data))
             plan.reach(done)
     found, columns = _assemble(counts, data), _assemble(fits, data)
@@ -87,14 +90,24 @@ def _run(method: Method, data: Batch, seed: int, plan: Plan, inputs: Mapping[str
     }
     details = {name: columns[name] for name in fit.details}
     per_variant = _join(variants) if variants else None
-    return Result(
-        method.name, data, found["n"], dropped, terms, details, per_variant, method.words, settings, method.describe
+    return method.result_type(
+        method.name,
+        data,
+        found["n"],
+        dropped,
+        terms,
+        details,
+        per_variant,
+        method.words,
+        settings,
+        method.describe,
+        chains,
     )
 
 
-def packed_blocks(data: Batch, plan: Plan, footprint: int, least_width: int) -> Iterator[Block]:
+def packed_blocks(data: Batch, plan: Plan, footprint: int, least_width: int, breadth: int = 1) -> Iterator[Block]:
     """Packed blocks of pairs with similar numbers of usable variants."""
-    budget = plan.memory // 2  # a block is held in several forms while its replicates run
+    budget = plan.memory // 2 // breadth  # a block is held in several forms while its replicates run
     for raw in data.blocks(budget, footprint, expanded=True):
         flat = raw.clean(plan.device).flatten()
         if len(flat.index) == 0:
@@ -109,7 +122,7 @@ def _blocks(method: Method, data: Batch, job: Job) -> Iterator[tuple[Block, Tens
     if method.broadcasts:
         blocks = (raw.clean(plan.device) for raw in data.blocks(plan.stream, 1, expanded=data.has("ld")))
     else:
-        blocks = packed_blocks(data, plan, method.footprint, least)
+        blocks = packed_blocks(data, plan, method.footprint, least, method.breadth(data))
     for block in blocks:
         status = Status.TOO_FEW_VARIANTS.where(block["n"] < least, torch.zeros_like(block["n"], dtype=torch.int8))
         yield block, method.screen(block, job, status)

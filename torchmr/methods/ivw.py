@@ -15,7 +15,7 @@ from torchmr.data.summary import Row, number, probability
 from torchmr.inference.tails import chi2_log_p
 from torchmr.methods.base import Fit, Job, Method, normal_term, p_columns
 from torchmr.methods.correlation import ld_factor, whiten
-from torchmr.methods.likelihood import Likelihood, root_mean_square, whole
+from torchmr.methods.likelihood import Likelihood, typical, whole
 
 
 class Sums(NamedTuple):
@@ -106,7 +106,7 @@ class IVWLikelihood(Likelihood):
     def __init__(self, method: IVW, pairs: Pairs) -> None:
         super().__init__(method, pairs)
         block = whole(pairs)
-        x, y = (root_mean_square(block[name], block["mask"]) for name in ("beta_exposure", "beta_outcome"))
+        x, y = (typical(block[name], block["mask"]) for name in ("beta_exposure", "beta_outcome"))
         self.register_buffer("unit", self.shaped(y / x))
         self.add_parameter("raw_slope", torch.zeros_like(x))
 

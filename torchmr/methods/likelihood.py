@@ -1,5 +1,7 @@
 """The base of the trainable likelihoods: one set of parameters for each pair of a batch."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -52,7 +54,11 @@ def whole(data: Batch) -> Block:
     return data.block().clean(data.device).flatten()
 
 
-def root_mean_square(values: Tensor, mask: Tensor) -> Tensor:
-    """A detached unit for each pair; 1 where the values give none."""
-    unit = ((values.detach().square() * mask).sum(1) / mask.sum(1)).sqrt()
-    return torch.where(unit > 0, unit, 1.0)
+def typical(values: Tensor, mask: Tensor) -> Tensor:
+    """A detached unit along the last axis: the median size of the values other than 0, or 1 if there are none.
+
+    A mean would let one failed regression, with an enormous standard error, set every tolerance.
+    """
+    sizes = values.detach().abs()
+    sizes = torch.nn.functional.pad(sizes.masked_fill(~mask | (sizes == 0), math.nan), (0, 1), value=math.nan)
+    return sizes.nanmedian(-1).values.nan_to_num(1.0)

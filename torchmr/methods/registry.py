@@ -1,7 +1,7 @@
 """Every method by name, and `fit`, which runs several and makes one table."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
 from typing import Any
 
@@ -10,14 +10,16 @@ import pandas as pd
 import torch
 
 from torchmr.data.batch import Batch
-from torchmr.data.pairs import Pairs, read_pairs
 from torchmr.data.result import Result
+from torchmr.data.table import Table
 from torchmr.methods.base import Method
 from torchmr.methods.driver import check_data
+from torchmr.methods.flowmr.method import FlowMR
+from torchmr.methods.int2mr.method import Int2MR
 from torchmr.methods.ivw import IVW
 from torchmr.methods.pcmr.method import PCMR
 
-_CLASSES: tuple[type[Method], ...] = (IVW, PCMR)
+_CLASSES: tuple[type[Method], ...] = (IVW, PCMR, Int2MR, FlowMR)
 METHODS = {method.name: method for method in _CLASSES}
 
 Choice = str | Method | type[Method]
@@ -43,24 +45,23 @@ def fit(
 
     Parameters
     ----------
-    data : Pairs, DataFrame or path
+    data : Pairs, GroupedPairs, Traits, DataFrame or path
     methods : names or configured modules
         For example `["ivw", mr.PCMR(clusters=3)]`.
     seed, device, compile
         As in a method's own call.
-    background : Pairs, DataFrame or path, optional
+    background : like `data`, optional
         Random variants of the same studies, for the methods that use them.
     """
     chosen = [methods] if isinstance(methods, str | Method | type) else methods
     models = [_as_method(choice) for choice in chosen]
-    inputs = {} if background is None else {"background": _as_data(background)}
-    return results_table(fit_each(_as_data(data), models, seed=seed, device=device, compile=compile, **inputs))
+    loaded = _loaded(data, data_kind(models).from_table)
+    inputs = {} if background is None else {"background": _loaded(background, loaded.like)}
+    return results_table(fit_each(loaded, models, seed=seed, device=device, compile=compile, **inputs))
 
 
 def fit_each(data: Batch, models: Sequence[Method], **arguments: Any) -> dict[str, Result]:
     """Each model's result, by its name in the table. Every model is checked before the first is run."""
-    if not models:
-        raise ValueError(f"Name at least one method: {', '.join(METHODS)}.")
     for model in models:
         check_data(model, data)
     optional = {name for method in METHODS.values() for name in method.inputs} & set(arguments)
@@ -74,7 +75,7 @@ def fit_each(data: Batch, models: Sequence[Method], **arguments: Any) -> dict[st
         if label not in results:
             with torch.no_grad():
                 given = {k: v for k, v in arguments.items() if k not in optional or k in model.inputs}
-                results[label] = model(data, **given)
+                results[label] = model(data, brief=True, **given)
     return results
 
 
@@ -101,7 +102,17 @@ def _as_method(choice: Choice) -> Method:
     return model
 
 
-def _as_data(source: Source) -> Batch:
+def data_kind(models: Sequence[Method]) -> type[Batch]:
+    """The kind of data that all the models take."""
+    if not models:
+        raise ValueError(f"Name at least one method: {', '.join(METHODS)}.")
+    if len({model.accepts for model in models}) > 1:
+        kinds = ", ".join(f"{model.name} takes {model.accepts.__name__}" for model in models)
+        raise ValueError(f"These methods take different data, so run them apart: {kinds}.")
+    return models[0].accepts
+
+
+def _loaded(source: Any, build: Callable[[Table], Batch]) -> Batch:
     if isinstance(source, pd.DataFrame):
-        return Pairs.from_frame(source)
-    return read_pairs(source) if isinstance(source, str | PathLike) else source
+        return build(Table.from_frame(source))
+    return build(Table.read(source)) if isinstance(source, str | PathLike) else source

@@ -5,9 +5,11 @@ Data set i is the same whatever the number of data sets asked for.
 
 from collections.abc import Callable
 
+from torchmr.simulate._flowmr import flowmr
+from torchmr.simulate._int2mr import int2mr
 from torchmr.simulate._pcmr import pcmr
 from torchmr.simulate.base import Simulation
 
-DESIGNS: dict[str, Callable[..., Simulation]] = {"pcmr": pcmr}
+DESIGNS: dict[str, Callable[..., Simulation]] = {"pcmr": pcmr, "int2mr": int2mr, "flowmr": flowmr}
 
-__all__ = ["DESIGNS", "Simulation", "pcmr"]
+__all__ = ["DESIGNS", "Simulation", "flowmr", "int2mr", "pcmr"]

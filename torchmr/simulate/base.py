@@ -61,3 +61,15 @@ def _padded(values: Tensor, width: int) -> Tensor:
 
 def _blank(values: Tensor) -> float:
     return math.nan if values.is_floating_point() else 0
+
+
+def correlated_studies(draws: Draws, variants: int, studies: int, correlation: Tensor | None = None) -> Tensor:
+    """Standard normal [data set, snp, study], correlated along the last axis."""
+    normal = draws.normal(variants * studies).view(-1, variants, studies)
+    return normal if correlation is None else normal @ torch.linalg.cholesky(correlation).T
+
+
+def ld_blocks(variants: int, neighbours: float, device: torch.device, size: int = 10) -> Tensor:
+    """Correlations that fall geometrically with distance, within independent blocks."""
+    places = torch.arange(variants, device=device)
+    return neighbours ** (places - places[:, None]).abs().double() * (places // size == places[:, None] // size)

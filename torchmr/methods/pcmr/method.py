@@ -17,10 +17,11 @@ from torchmr.data.summary import Row
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan
 from torchmr.inference.solve import Solver
+from torchmr.methods.background import LEAST_VARIANTS
 from torchmr.methods.base import Fit, Job, Method
 from torchmr.methods.driver import check_data
 from torchmr.methods.pcmr import rows
-from torchmr.methods.pcmr.background import LEAST_VARIANTS, Background
+from torchmr.methods.pcmr.background import Background
 from torchmr.methods.pcmr.bootstrap import Refits, bootstrap
 from torchmr.methods.pcmr.fitting import Fitted, Fitter
 from torchmr.methods.pcmr.likelihood import PCMRLikelihood
@@ -183,6 +184,8 @@ class PCMR(Method):
         check_data(self, pairs)
         index = torch.arange(pairs.batch_shape.numel(), device=pairs.device)
         learned = self.prepare(pairs, Plan.make(pairs.device), background)
+        if learned is not None and (learned.size < LEAST_VARIANTS).any():
+            raise ValueError(f"Cannot use the background: {Status.BACKGROUND_TOO_SMALL.meaning}.")
         return PCMRLikelihood(self, pairs, self.mixture, *self._noise(learned, index))
 
     @staticmethod

@@ -20,10 +20,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchmr.inference.gaussian import LOG_2, LOG_2PI
 from torchmr.inference.linalg import symmetric
 from torchmr.inference.objective import LatentObjective, Matrix, Value, Vector
 
-LOG_2, LOG_2PI = math.log(2), math.log(2 * math.pi)
 LOG_WEIGHT_LIMIT = 20.0
 
 

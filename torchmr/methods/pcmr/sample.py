@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchmr.data.block import Block
-from torchmr.methods.likelihood import root_mean_square
+from torchmr.methods.likelihood import typical
 from torchmr.methods.pcmr.mixture import Variants
 
 
@@ -31,7 +31,7 @@ class Sample:
         cls, block: Block, rho: Tensor, direct_start: Tensor, units: tuple[Tensor, Tensor] | None = None
     ) -> "Sample":
         mask = block["mask"]
-        unit_x, unit_y = units or (root_mean_square(block[name], mask) for name in ("beta_exposure", "se_outcome"))
+        unit_x, unit_y = units or (typical(block[name], mask) for name in ("beta_exposure", "se_outcome"))
         x, sx = (block[name] * mask / unit_x[:, None] for name in ("beta_exposure", "se_exposure"))
         y = block["beta_outcome"] * mask / unit_y[:, None]
         sy = torch.where(mask, block["se_outcome"] / unit_y[:, None], 1.0)

@@ -1,0 +1,116 @@
+"""Instruments for several traits in time order."""
+
+import itertools
+import numbers
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+
+from torchmr.data.batch import Batch
+from torchmr.data.block import Axes
+from torchmr.data.correlation import by_name, check_noise_corr
+from torchmr.data.instruments import Instruments
+from torchmr.data.table import Table, TableError
+
+
+class Traits(Batch):
+    """The effects of variants on several traits, the earliest first and the outcome last.
+
+    Parameters
+    ----------
+    beta, se : [..., snp, trait]
+        A variant is used only if every trait has it.
+    names : optional
+        The traits' names.
+    stages : optional
+        Each trait's place in time. Traits of one stage do not affect one another. By default each trait is
+        its own stage.
+    noise_corr : [..., trait, trait], optional
+        The correlation of the studies' errors, which overlapping samples cause.
+    mask : [..., snp], optional
+    exposure, outcome, snp : optional
+        Names for the problems of a batch, and for the variants.
+    """
+
+    AXES: ClassVar[Axes] = {
+        "beta": ("snp", "trait"),
+        "se": ("snp", "trait"),
+        "noise_corr": ("trait", "trait"),
+        "mask": ("snp",),
+    }
+    beta: Tensor
+    se: Tensor
+    noise_corr: Tensor | None
+    mask: Tensor | None
+
+    def __init__(
+        self,
+        beta: Any,
+        se: Any,
+        names: Sequence[str] | None = None,
+        stages: Sequence[float] | None = None,
+        noise_corr: Any = None,
+        mask: Any = None,
+        *,
+        exposure: Any = None,
+        outcome: Any = None,
+        snp: Any = None,
+    ) -> None:
+        noise_corr = noise_corr if names is None else by_name(noise_corr, list(names))
+        values = {"beta": beta, "se": se, "noise_corr": noise_corr, "mask": mask}
+        self._store(values, {"exposure": exposure, "outcome": outcome, "snp": snp})
+        self.names = self._axis_names("trait", names)
+        self.stages = self._checked(range(len(self.names)) if stages is None else stages)
+        check_noise_corr(self.noise_corr)
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return self.names
+
+    def _checked(self, given: Any) -> tuple[float, ...]:
+        stages = tuple(given.tolist() if hasattr(given, "tolist") else given)
+        if len(stages) != len(self.names) or not all(isinstance(stage, numbers.Real) for stage in stages):
+            raise ValueError(f"stages needs a number for each trait ({', '.join(self.names)}), not {list(stages)}.")
+        for (first, early), (second, late) in itertools.pairwise(zip(self.names, stages, strict=True)):
+            if not early <= late:
+                raise ValueError(
+                    f"The stages are out of order: {second} (stage {late}) comes after {first} (stage {early}). "
+                    "List the traits in time order, with the outcome last."
+                )
+        if len(set(stages)) < 2:
+            raise ValueError("No trait can affect another: give two or more traits, in two or more stages.")
+        return stages
+
+    @classmethod
+    def from_frame(
+        cls,
+        frame: pd.DataFrame,
+        names: Sequence[str] | None = None,
+        stages: Sequence[float] | None = None,
+        noise_corr: Any = None,
+    ) -> Self:
+        """Build a batch from `beta_<name>, se_<name>` columns: those of `names`, or all in the table's order.
+
+        `exposure` and `outcome` columns, if there are any, divide the rows into separate problems.
+        """
+        return cls.from_table(Table.from_frame(frame), names, stages, noise_corr)
+
+    @classmethod
+    def from_table(cls, table: Table, names: Any = None, stages: Any = None, noise_corr: Any = None) -> Self:
+        if names is None:
+            # TwoSampleMR's tables may put the outcome's columns first.
+            names = sorted(table.traits(), key=lambda name: name.lower() == "outcome")
+        if len(names) < 2:
+            raise TableError(f"{table.source} needs columns beta_<name> and se_<name> for two or more traits.")
+        instruments = Instruments(table, list(names))
+        traits = cls(*instruments.effects(names), names, stages, noise_corr)
+        return traits.with_rows(instruments.rows, instruments.labels)
+
+    def like(self, table: Table) -> Self:
+        return self.from_table(table, self.names, self.stages)
+
+    def _table_columns(self, name: str, rows: np.ndarray) -> dict[str, np.ndarray]:
+        return {f"{name}_{trait}": values for trait, values in zip(self.names, rows.T, strict=True)}

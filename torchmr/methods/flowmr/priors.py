@@ -1,0 +1,75 @@
+"""The empirical-Bayes spike and slab of each trait."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+STEPS = 100  # with the starts below, these define the priors: the likelihood is too flat to settle
+START_SHARE, START_SPIKE, START_SLAB = 0.05, 0.1, 100.0
+LEAST_VARIANCE = 1e-8  # as a share of the mean squared estimate
+COMPARABLE = (2.5, 5.0)  # ratios to the median trait's scale, from left alone to wholly rescaled
+SHARE_RANGE = (1e-4, 0.999)
+
+
+class Priors(NamedTuple):
+    """Prior means and units, each [pair, trait]."""
+
+    share: Tensor  # of variants in the slab
+    spike: Tensor  # variance
+    slab: Tensor
+    unit: Tensor  # the effects' prior applies to each trait divided by this
+
+
+def empirical_priors(beta: Tensor, noise: Tensor, mask: Tensor) -> Priors:
+    """Fit beta ~ p·N(0, slab + noise) + (1 − p)·N(0, spike + noise) by EM, for each [pair, trait] over variants."""
+    used, n = mask[:, None].double(), mask.sum(1).clamp(min=1)[:, None, None]
+    size = (beta.square() * used).sum(2, keepdim=True) / n
+    size = torch.where(size > 0, size, (noise * used).sum(2, keepdim=True) / n)
+    squares, noise = beta.square() / size, noise / size
+    share = torch.full_like(size, START_SHARE)
+    variances = torch.stack([torch.full_like(size, START_SPIKE), torch.full_like(size, START_SLAB)])
+    for _ in range(STEPS):
+        total = noise + variances
+        loss = total.log() + squares / total
+        slab = (share.logit() + (loss[0] - loss[1]) / 2).sigmoid() * used
+        share = (slab.sum(2, keepdim=True) / n).clamp(*SHARE_RANGE)
+        variances = _best_variances(torch.stack([used - slab, slab]), squares, noise, variances)
+    # A trait's genetic scale, kept from 0 by a part of its noise, since so small a scale could not be measured.
+    spread = torch.lerp(variances[0], variances[1], share) + ((noise.log() * used).sum(2, keepdim=True) / n).exp() / 4
+    spike, slab = (variances * size)[..., 0]
+    return Priors(share[..., 0], spike, slab, _prior_units((spread * size)[..., 0].log() / 2))
+
+
+def _prior_units(log_scales: Tensor) -> Tensor:
+    """1 for traits of comparable scale, as the model assumes. A trait in other units is brought into line.
+
+    Without this, the large effects of a trait in small units are shrunk, and their intervals miss.
+    """
+    distance = log_scales - log_scales.sort(1).values[:, log_scales.shape[1] // 2, None]
+    low, high = map(math.log, COMPARABLE)
+    return (distance * ((distance.abs() - low) / (high - low)).clamp(0, 1)).exp()
+
+
+def _best_variances(weights: Tensor, squares: Tensor, noise: Tensor, last: Tensor) -> Tensor:
+    """Maximise −Σ weight·(log(v + noise) + square/(v + noise)), below ten times the `last` v."""
+
+    def improved(variance: Tensor, exact: bool) -> Tensor:
+        precision = (noise + variance).reciprocal()
+        weighted, ratio = weights * precision, squares * precision
+        excess, information = weighted * (ratio - 1), (weighted * precision).sum(-1, keepdim=True)
+        curvature = torch.add(information, (excess * precision).sum(-1, keepdim=True), alpha=2).detach()
+        # Newton's step near the top. Far from it the curvature may be wrong in sign, and Fisher's is safer.
+        least = information.detach() * (1e-3 if exact else 0.3) + 1e-300
+        step = excess.sum(-1, keepdim=True) / torch.maximum(curvature, least)
+        return torch.minimum((variance + step).clamp(min=LEAST_VARIANCE), 10 * last)
+
+    with torch.no_grad():
+        variance = last
+        for _ in range(60):
+            variance, before = torch.maximum(improved(variance, False), variance / 10), variance
+            if not ((variance - before).abs() > 1e-6 * variance).any():
+                break
+    # One more step squares the error, and carries the gradient of the maximum.
+    return improved(variance, True)

@@ -1,0 +1,30 @@
+"""Instrument strength with several exposures."""
+
+import torch
+from torch import Tensor
+
+REWEIGHTINGS = 10
+
+
+@torch.no_grad()
+def conditional_f(beta: Tensor, se: Tensor, mask: Tensor, noise_corr: Tensor | None) -> Tensor:
+    """Each exposure's F given the others (Sanderson, Spiller and Bowden 2021), from [pair, exposure, snp].
+
+    It is the heterogeneity left when the exposure's effects are regressed on the others', over its degrees of
+    freedom. The weights are the inverse variances of the residuals. For one exposure it is the mean F.
+    """
+    size = beta.shape[1]
+    identity = torch.eye(size, dtype=beta.dtype, device=beta.device)
+    scale = se.masked_fill(~mask[:, None], 0).sum(2, keepdim=True) + 1e-300
+    beta, se, others = beta / scale, se / scale, 1 - identity
+    noise = ((identity if noise_corr is None else noise_corr)[..., None] * se[:, :, None] * se[:, None]).flatten(1, 2)
+    products = (beta[:, :, None] * beta[:, None]).flatten(1, 2)
+    contrasts = identity.expand(len(beta), -1, -1)
+    for turn in range(REWEIGHTINGS + 1):
+        weights = mask[:, None] / ((contrasts[..., None] * contrasts[:, :, None]).flatten(2) @ noise)
+        if turn < REWEIGHTINGS:
+            moments = (weights @ products.mT).unflatten(2, (size, size))
+            normal = moments * others[:, :, None] * others[:, None] + identity.diag_embed()
+            target = moments.diagonal(dim1=1, dim2=2).mT * others
+            contrasts = identity - torch.linalg.solve_ex(normal, target[..., None])[0][..., 0]
+    return (weights * (contrasts @ beta).square()).sum(2) / (mask.sum(1, keepdim=True) - size + 1)
