@@ -11,8 +11,8 @@ import torchmr as mr
 class PairsKind:
     """Makes and alters one kind of data. Columns are dicts of [pair, snp, ...] tensors."""
 
-    def columns(self, pairs, snps, seed=0, slope=0.3):
-        return dict(zip(EFFECTS, random_effects(pairs, snps, seed=seed, slope=slope), strict=True))
+    def columns(self, pairs, snps, seed=0):
+        return dict(zip(EFFECTS, random_effects(pairs, snps, seed=seed), strict=True))
 
     def build(self, columns, mask=None):
         return mr.Pairs(**columns, mask=mask)
@@ -23,17 +23,67 @@ class PairsKind:
     def overwhelming(self, snps):
         """Data whose p-value is far below the smallest float."""
         generator = torch.Generator().manual_seed(0)
-        x, noise = torch.randn(2, 1, snps, generator=generator, dtype=torch.float64)
+        x, *noise = torch.randn(3, 1, snps, generator=generator, dtype=torch.float64)
         x = x + 2 * x.sign()
-        return dict(zip(EFFECTS, (x, 1e-3 + 0 * x, x + 1e-3 * noise, 1e-3 + 0 * x), strict=True))
+        return self.strong(x, 1e-3 * torch.stack(noise, -1))
+
+    def strong(self, x, noise):
+        return dict(zip(EFFECTS, (x, 1e-3 + 0 * x, x + noise[..., 0], 1e-3 + 0 * x), strict=True))
+
+
+class GroupedKind(PairsKind):
+    def columns(self, pairs, snps, seed=0):
+        x, sx, y, sy = random_effects(pairs, snps, seed=seed)
+        *_, noise, other = random_effects(pairs, snps, seed=seed + 100, slope=0)
+        outcomes = torch.stack([y, 0.6 * x + noise / 2], -1), torch.stack([sy, other], -1)
+        return dict(zip(EFFECTS, (x, sx, *outcomes), strict=True))
+
+    def build(self, columns, mask=None):
+        return mr.GroupedPairs(**columns, proportion=[0, 0.8], mask=mask)
+
+    def strong(self, x, noise):
+        y = torch.stack([x, 2 * x], -1) + noise
+        return dict(zip(EFFECTS, (x, 1e-3 + 0 * x, y, 1e-3 + 0 * y), strict=True))
+
+
+class TraitsKind(PairsKind):
+    def columns(self, pairs, snps, seed=0):
+        x, sx, y, sy = random_effects(pairs, snps, seed=seed)
+        own, se, *_ = random_effects(pairs, snps, seed=seed + 100)
+        middle = 0.5 * x + own / 2
+        return {"beta": torch.stack([x, middle, y + 0.4 * middle], -1), "se": torch.stack([sx, se, sy], -1)}
+
+    def build(self, columns, mask=None):
+        return mr.Traits(**columns, mask=mask)
+
+    def rescaled(self, columns, exposure, outcome):
+        return {name: value * value.new_tensor([exposure, 1, outcome]) for name, value in columns.items()}
+
+    def strong(self, x, noise):
+        beta = torch.stack([x, x.flip(1) + noise[..., 0], x + noise[..., 1]], -1)
+        return {"beta": beta, "se": 1e-3 + 0 * beta}
 
 
 @dataclass
 class Case:
+    method: str
     options: dict = field(default_factory=dict)  # few replicates
-    point: dict = field(default_factory=dict)  # further options that leave only the point estimate
+    point: dict = field(default_factory=dict)  # further options that leave only a differentiable point estimate
     kind: PairsKind = field(default_factory=PairsKind)
+    random: bool = False  # whether the seed matters
+    monte_carlo: bool = False  # whether promises hold only to Monte Carlo error
+    unit_free: bool = True  # False where the method's page names an exception
     tail_term: str | None = None  # the term whose p-value can underflow, if not the main one
 
 
-CASES = {"ivw": Case(), "pcmr": Case({"n_boot": 40, "n_null": 6, "n_null_boot": 5}, {"n_boot": 0}, tail_term="single")}
+LAPLACE = {"inference": "laplace"}
+CASES = {
+    "ivw": Case("ivw"),
+    "pcmr": Case("pcmr", {"n_boot": 40, "n_null": 6, "n_null_boot": 5}, {"n_boot": 0}, random=True, tail_term="single"),
+    "int2mr-laplace": Case("int2mr", LAPLACE, kind=GroupedKind()),
+    "int2mr-hmc": Case("int2mr", {"target_ess": 100}, LAPLACE, GroupedKind(), random=True, monte_carlo=True),
+    "flowmr-laplace": Case("flowmr", LAPLACE, kind=TraitsKind(), unit_free=False),
+    "flowmr-hmc": Case(
+        "flowmr", {"target_ess": 100}, LAPLACE, TraitsKind(), random=True, monte_carlo=True, unit_free=False
+    ),
+}

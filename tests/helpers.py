@@ -4,6 +4,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+from scipy import stats
 
 import torchmr as mr
 
@@ -53,3 +54,33 @@ def close(actual, wanted, rtol=1e-9, atol=1e-12):
     wanted = torch.as_tensor(wanted, dtype=torch.float64).detach().cpu()
     wanted = wanted.expand_as(actual) if wanted.numel() != actual.numel() else wanted.reshape(actual.shape)
     torch.testing.assert_close(actual, wanted, rtol=rtol, atol=atol, equal_nan=True)
+
+
+def assert_uniform_ranks(result, name, truth, bins=5):
+    """Simulation-based calibration: each true value's rank among thinned draws is uniform."""
+    ranks = []
+    for pair, values in enumerate(truth):
+        draws = result.draws(pair)[name].flatten(0, 1)
+        ranks.append((draws[torch.linspace(0, len(draws) - 1, 8 * bins - 1).long()] < values).sum(0) // 8)
+    counts = torch.nn.functional.one_hot(torch.stack(ranks), bins).sum(0).reshape(-1, bins)
+    assert stats.chisquare(counts, axis=1).pvalue.min() > 0.002, counts
+
+
+def stock_nuts(model, draws, start):
+    import pyro
+    from pyro.infer import MCMC, NUTS, autoguide
+
+    with torch.random.fork_rng(devices=[]):
+        pyro.set_rng_seed(0)
+        kernel = NUTS(model, max_tree_depth=5, init_strategy=autoguide.init_to_value(values=start))
+        chain = MCMC(kernel, draws, 150, disable_progbar=True)
+        chain.run()
+    return chain.get_samples()
+
+
+def train(likelihood, data, steps, rate=0.05):
+    optimiser = torch.optim.Adam(likelihood.parameters(), lr=rate)
+    for _ in range(steps):
+        optimiser.zero_grad()
+        (-likelihood(data).sum()).backward()
+        optimiser.step()

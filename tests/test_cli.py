@@ -159,3 +159,39 @@ def test_simulated_pairs_and_backgrounds_belong_together(run, tmp_path):
     results = mr.fit(table, mr.PCMR(n_boot=0), background=background).query("term == 'single'")
     assert results.estimate.between(-0.55, -0.4).all()
     assert results.rho.nunique() == 3
+
+
+def test_int2mr(run, tmp_path):
+    table, background, matrix = (tmp_path / name for name in ("table.csv", "background.csv", "matrix.csv"))
+    run("simulate", "int2mr", "--set", "overlap=0.5", "--out", table, "--background", background)
+    matrix.write_text(",group1,Combined,group0\ngroup1,1,0.5,0\nCombined,0.5,1,0.5\ngroup0,0,0.5,1\n")
+    shares = ["--proportion", "combined=0.5", "group0=0", "--proportion", "group1=1"]
+    wanted = mr.Int2MR("laplace")(mr.simulate.int2mr(overlap=0.5).data)["group0"].se.item()
+    for extra, tolerance in ((["--noise-corr", matrix], 1e-6), (["--background", background], 0.05)):
+        _, stdout, _ = run(
+            "fit", table, "--method", "int2mr", *shares, *extra, "--set", "inference=laplace", "--format", "csv"
+        )
+        assert pd.read_csv(io.StringIO(stdout)).se[1] == pytest.approx(wanted, rel=tolerance)
+    for arguments, message in (
+        ([], "combined, group0, group1"),
+        (["--proportion", "group0=1", "group1=1"], "interaction cannot be estimated"),
+        (["--proportion", "group0"], "NAME=SHARE"),
+        (["--stages", "0,1"], "does not apply"),
+    ):
+        code, _, stderr = run("fit", table, "--method", "int2mr", *arguments)
+        assert code == 1
+        assert message in stderr
+
+
+def test_flowmr(run, tmp_path):
+    table = tmp_path / "table.csv"
+    run("simulate", "flowmr", "--out", table)
+    _, stdout, stderr = run("fit", table, "--method", "flowmr", "--stages", "0,0,1", "--set", "target_ess=100")
+    assert "Stages: child 0, adult 0, outcome 1" in stderr
+    assert "direct adult -> outcome" in stdout
+    assert "child -> adult" not in stdout
+    assert "R-hat" in stdout
+    _, stdout, _ = run("fit", table, "--method", "flowmr", "--traits", "adult,outcome", "--set", "inference=laplace")
+    assert "child" not in stdout
+    assert "out of order" in run("fit", table, "--method", "flowmr", "--stages", "1,0,2")[2]
+    assert "different data" in run("fit", table, "--method", "flowmr,ivw")[2]

@@ -18,24 +18,25 @@ from torchmr.inference import execution
 SIZES = (60, 14, 33, 60, 21)
 
 
-@pytest.fixture(params=list(mr.METHODS))
-def name(request):
-    return request.param
+@pytest.fixture(params=list(CASES))
+def case(request):
+    return CASES[request.param]
 
 
 @pytest.fixture
-def case(name):
-    return CASES[name]
+def model(case):
+    return mr.METHODS[case.method](**case.options)
 
 
 @pytest.fixture
-def model(name, case):
-    return mr.METHODS[name](**case.options)
+def point(case):
+    if case.monte_carlo:
+        pytest.skip("the method's Laplace case covers this")
+    return mr.METHODS[case.method](**case.options | case.point)
 
 
-@pytest.fixture
-def point(name, case):
-    return mr.METHODS[name](**case.options | case.point)
+def test_every_registry_entry_has_a_case():
+    assert {case.method for case in CASES.values()} == set(mr.METHODS)
 
 
 def ragged(case, device="cpu"):
@@ -46,6 +47,12 @@ def ragged(case, device="cpu"):
 def agree(actual, wanted, rows=slice(None), rtol=1e-7):
     """Every column of every term is the same, for the `rows` of `actual`."""
     for term, columns in wanted.terms.items():
+        if wanted.settings.get("inference") == "hmc":
+            # Four Monte Carlo errors of a difference, at 100 effective draws each.
+            estimate, se = (actual.terms[term][name][rows].cpu().view_as(columns[name]) for name in ("estimate", "se"))
+            assert ((estimate - columns["estimate"].cpu()).abs() <= 0.57 * se).all()
+            close(se, columns["se"], rtol=0.5)
+            continue
         for column, values in columns.items():
             scale = values.detach().double().nan_to_num(0, 0, 0).abs().max().item() if "pvalue" not in column else 0
             close(actual.terms[term][column][rows], values, rtol=rtol * (1 if scale else 1e3), atol=rtol * scale)
@@ -93,7 +100,7 @@ def test_chunks_and_batch_order_change_nothing(case, model, monkeypatch):
 def test_the_same_call_repeats_exactly(case, model, device):
     data = case.kind.build(*ragged(case, device))
     assert model(data).to_frame().equals(model(data, seed=0).to_frame())
-    if case.options:
+    if case.random:
         assert not model(data, seed=1).to_frame().equals(model(data).to_frame())
 
 
@@ -108,7 +115,7 @@ def test_batch_axes_keep_their_shape(case, point):
 # 2. Allele coding, order and units carry no information.
 
 
-def test_allele_coding_and_order_change_nothing(name, case, model):
+def test_allele_coding_and_order_change_nothing(case, model):
     columns = case.kind.columns(3, 60)
     generator = torch.Generator().manual_seed(1)
     signs = torch.randn(3, 60, generator=generator).sign()
@@ -117,8 +124,8 @@ def test_allele_coding_and_order_change_nothing(name, case, model):
     before = model(case.kind.build(columns))
     for changed in (flipped, {k: v[:, order] for k, v in columns.items()}):
         after = model(case.kind.build(changed))
-        close(after.estimate, before.estimate, rtol=1e-6)
-        close(after.se.log(), before.se.log(), atol=0.9 if case.options else 1e-7)
+        assert ((after.estimate - before.estimate).abs() < (0.57 if case.monte_carlo else 1e-6) * before.se).all()
+        close(after.se.log(), before.se.log(), atol=0.9 if case.random else 1e-6)
 
 
 @pytest.mark.parametrize(("exposure", "outcome"), [(1e3, 1.0), (1.0, 1e-4), (0.37, 2.9e5)])
@@ -126,6 +133,10 @@ def test_units_scale_estimates_and_leave_p_values(case, model, exposure, outcome
     columns, mask = ragged(case)
     before = model(case.kind.build(columns, mask))
     after = model(case.kind.build(case.kind.rescaled(columns, exposure, outcome), mask))
+    if case.monte_carlo or not case.unit_free:
+        assert ((after.estimate * exposure / outcome - before.estimate).abs() < 0.8 * before.se).all()
+        close(after.se * exposure / outcome, before.se, rtol=0.5)
+        return
     for column in ("estimate", "se", "ci_low", "ci_high"):
         close(getattr(after, column) * exposure / outcome, getattr(before, column), rtol=1e-6, atol=1e-8)
     for term, values in before.terms.items():
@@ -148,10 +159,13 @@ def test_a_broken_pair_gets_a_status_and_touches_no_other(case, model, device):
     def fit(rows):
         leaves = {name: value[rows].clone().requires_grad_() for name, value in columns.items()}
         result = model(case.kind.build(leaves))
+        if case.monte_carlo:
+            assert not result.estimate.requires_grad
+            return result, []
         return result, torch.autograd.grad(result.estimate.sum(), list(leaves.values()), materialize_grads=True)
 
     (result, gradients), (clean, clean_gradients) = fit(slice(None)), fit(good)
-    assert result.to_frame().groupby("exposure").status.first().tolist() == [
+    assert [mr.Status(code).label for code in result.status.tolist()] == [
         "ok", "too_few_variants", "too_few_variants", "no_exposure_effect", "too_few_variants", "ok",
     ]  # fmt: skip
     assert result.n_dropped.tolist() == [0, 40, 40, 0, 40, 0]
@@ -252,8 +266,8 @@ def test_float32_agrees_to_a_thousandth_of_a_standard_error(case, model, device)
     data = case.kind.build(*ragged(case, device))
     wide, narrow = model(data), model(data.to(torch.float32))
     assert narrow.estimate.dtype == narrow.se.dtype == torch.float32
-    assert ((narrow.estimate - wide.estimate).abs() < 1e-3 * wide.se).all()
-    close(narrow.se, wide.se, rtol=1e-3)
+    assert ((narrow.estimate - wide.estimate).abs() < (0.57 if case.monte_carlo else 1e-3) * wide.se).all()
+    close(narrow.se, wide.se, rtol=0.5 if case.monte_carlo else 1e-3)
 
 
 def test_global_state_is_neither_read_nor_changed(case, model):
@@ -311,28 +325,35 @@ class Watch(TorchDispatchMode):
 
 
 def test_no_tensor_grows_with_pairs_times_variants(case, point, monkeypatch):
-    monkeypatch.setattr(execution, "CPU_MEMORY", 8_000)
     columns = case.kind.columns(1, 400)
-    data = case.kind.build({name: value.expand(200, *value.shape[1:]) for name, value in columns.items()})
-    with torch.no_grad(), Watch() as watch:
-        result = point(data)
-    kept = max((value.numel() for value in result.per_variant.values.values()), default=0) if result.per_variant else 0
-    assert watch.largest <= max(8 * 8_000, kept)
+    # Room for two pairs at a time.
+    breadth = 1 if point.broadcasts else 2 * point.breadth(case.kind.build(columns))
+    monkeypatch.setattr(execution, "CPU_MEMORY", 800 * breadth)
+
+    def largest(pairs):
+        data = case.kind.build({name: value.expand(pairs, *value.shape[1:]) for name, value in columns.items()})
+        with torch.no_grad(), Watch() as watch:
+            point(data, brief=True)
+        return watch.largest
+
+    assert largest(6) == largest(2)
 
 
-def test_no_tensor_grows_with_replicates_times_variants(name, case, monkeypatch):
+def test_no_tensor_grows_with_replicates_times_variants(case, monkeypatch):
     many = {option: 400 for option in ("n_boot", "n_perm") if option in case.options}
+    if not many:
+        pytest.skip("the method has no replicates")
     monkeypatch.setattr(execution, "CPU_MEMORY", 20_000)
     with Watch() as watch:
-        mr.METHODS[name](**case.options | many)(case.kind.build(case.kind.columns(1, 500)))
+        mr.METHODS[case.method](**case.options | many)(case.kind.build(case.kind.columns(1, 500)))
     assert watch.largest <= 4 * 20_000
 
 
 @pytest.mark.parametrize("terminal", [True, False])
-def test_a_bar_shows_on_a_terminal_only(name, case, model, monkeypatch, terminal):
+def test_a_bar_shows_on_a_terminal_only(case, model, monkeypatch, terminal):
     stream = io.StringIO()
     stream.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", stream)
     monkeypatch.setattr(execution, "QUIET_SECONDS", 0)
     model(case.kind.build(*ragged(case)))
-    assert (name in stream.getvalue()) == terminal
+    assert (case.method in stream.getvalue()) == terminal

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import classic, close, effects, expected, random_effects, shared
+from helpers import classic, close, effects, expected, random_effects, shared, train
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
@@ -111,9 +111,5 @@ def test_the_likelihood_is_normal_and_trains_to_the_estimate():
     for pairs, correlation in ((mr.Pairs(x, sx, y, sy), torch.eye(12)), (mr.Pairs(x, sx, y, sy, ld=ld), ld)):
         likelihood = mr.IVW().likelihood(pairs)
         close(likelihood(pairs)[0], stats.multivariate_normal.logpdf(y[0], cov=correlation * sy[0] * sy[0, :, None]))
-        optimiser = torch.optim.Adam(likelihood.parameters(), lr=0.05)
-        for _ in range(300):
-            optimiser.zero_grad()
-            (-likelihood(pairs).sum()).backward()
-            optimiser.step()
+        train(likelihood, pairs, 300)
         close(likelihood.slope, mr.IVW()(pairs).estimate, rtol=1e-4)

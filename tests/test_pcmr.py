@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import close, effects, random_effects
+from helpers import close, effects, random_effects, train
 from scipy import optimize, stats
 
 import torchmr as mr
@@ -254,11 +254,7 @@ def test_the_likelihood_module_trains_to_the_fit(options):
         parts = (likelihood.slopes, likelihood.slope_variances, likelihood.direct_variance, likelihood.intercept)
         joint = densities([value[0] for value in values], *(part[0] for part in parts), options.get("rho", 0))
         close(likelihood(pairs)[0], np.log((joint * likelihood.weights[0].numpy()).sum((1, 2))).sum())
-    optimiser = torch.optim.Adam(likelihood.parameters(), lr=0.05)
-    for _ in range(700):
-        optimiser.zero_grad()
-        (-likelihood(pairs).sum()).backward()
-        optimiser.step()
+    train(likelihood, pairs, 700)
     close(likelihood.slopes, result.slopes, atol=2e-3)
     close(likelihood(pairs), result.log_likelihood, atol=0.01)
     with pytest.raises(ValueError, match="batch of shape"):

@@ -1,4 +1,4 @@
-"""The inverse-variance weighted estimate (Burgess, Butterworth and Thompson 2013)."""
+"""The inverse-variance weighted estimate."""
 
 import math
 from collections.abc import Mapping

@@ -1,1 +1,1 @@
-"""Pleiotropic clustering of Mendelian randomization (Tang et al. 2025). docs/pcmr.md has the formulas."""
+"""Pleiotropic clustering of Mendelian randomization. docs/pcmr.md has the formulas."""
