@@ -48,9 +48,8 @@ def numpyro_rate(model: Any, data: Any) -> float:
 
     numpyro.enable_x64()
     result = model(data)
-    start = {name: values[0].numpy() for name, values in _start(result).items()}
+    start = {name: jax.numpy.asarray(values[0].numpy()) for name, values in _start(result).items()}
     density = _flowmr(data, result) if isinstance(data, mr.Traits) else _int2mr(data)
-    # Its own functions, under one jit, so that the second run compiles nothing.
     chain = MCMC(
         NUTS(density, init_strategy=init_to_value(values=start)), num_warmup=300, num_samples=700, progress_bar=False
     )

@@ -80,6 +80,8 @@ LAPLACE = {"inference": "laplace"}
 CASES = {
     "ivw": Case("ivw"),
     "pcmr": Case("pcmr", {"n_boot": 40, "n_null": 6, "n_null_boot": 5}, {"n_boot": 0}, random=True, tail_term="single"),
+    "weighted_median": Case("weighted_median", {"n_boot": 100}, random=True),
+    "lova": Case("lova", {"n_boot": 60, "n_perm": 30, "p_direct": 0.001}, {"n_boot": 0, "n_perm": 0}, random=True),
     "int2mr-laplace": Case("int2mr", LAPLACE, kind=GroupedKind()),
     "int2mr-hmc": Case("int2mr", {"target_ess": 100}, LAPLACE, GroupedKind(), random=True, monte_carlo=True),
     "flowmr-laplace": Case("flowmr", LAPLACE, kind=TraitsKind(), unit_free=False),

@@ -195,3 +195,33 @@ def test_flowmr(run, tmp_path):
     assert "child" not in stdout
     assert "out of order" in run("fit", table, "--method", "flowmr", "--stages", "1,0,2")[2]
     assert "different data" in run("fit", table, "--method", "flowmr,ivw")[2]
+
+
+def test_sensitivity(run, table):
+    published = ["--estimate", 1.4, "--ci", "-0.2,3", "--own-effect", 0.0529, "--invalid", 0.5]
+    ranges = [
+        "--direct",
+        "0.1:0.5:0.05",
+        "--confounder",
+        "0.1:0.5:0.05",
+        "--confounder-exposure",
+        0.1,
+        "--confounder-outcome",
+        "0.1,0.3",
+    ]
+    _, stdout, _ = run("sensitivity", *published, *ranges, "--show", "quartiles", "--format", "csv")
+    assert pd.read_csv(io.StringIO(stdout)).bias_q1.tolist() == pytest.approx([1.56, 1.92], rel=0.1)
+    assert len(run("sensitivity", *published, *ranges)[1].splitlines()) == 1 + 9 * 9 * 2
+    _, stdout, _ = run("sensitivity", table, "--format", "csv")
+    tipping, wanted = pd.read_csv(io.StringIO(stdout)), mr.Sensitivity(mr.IVW()(mr.read_pairs(table))).tipping_direct()
+    assert tipping.direct_interval.tolist() == pytest.approx(wanted.interval.tolist())
+    assert tipping.status.tolist() == ["ok", "ok"]
+    for arguments, message in (
+        ([], "published estimate"),
+        ([table, "--direct", "1:0:0"], "FROM:TO:STEP"),
+        ([table, "--confounder", 1], "needs"),
+    ):
+        code, _, stderr = run("sensitivity", *arguments)
+        assert code == 1
+        assert message in stderr
+    assert "individual-level" in run("fit", table, "--method", "tsls")[2]

@@ -36,7 +36,8 @@ def point(case):
 
 
 def test_every_registry_entry_has_a_case():
-    assert {case.method for case in CASES.values()} == set(mr.METHODS)
+    # test_cohort.py checks the promises for individual-level data.
+    assert {case.method for case in CASES.values()} | {"tsls"} == set(mr.METHODS)
 
 
 def ragged(case, device="cpu"):
@@ -344,6 +345,7 @@ def test_no_tensor_grows_with_replicates_times_variants(case, monkeypatch):
     if not many:
         pytest.skip("the method has no replicates")
     monkeypatch.setattr(execution, "CPU_MEMORY", 20_000)
+    monkeypatch.setattr(execution, "CPU_CACHE", 5_000)
     with Watch() as watch:
         mr.METHODS[case.method](**case.options | many)(case.kind.build(case.kind.columns(1, 500)))
     assert watch.largest <= 4 * 20_000

@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from torchmr import simulate as simulate
+    from torchmr.data.cohort import Cohort as Cohort
     from torchmr.data.correlation import overlap_correlation as overlap_correlation
     from torchmr.data.grouped import GroupedPairs as GroupedPairs
     from torchmr.data.pairs import Pairs as Pairs
@@ -19,13 +20,19 @@ if TYPE_CHECKING:
     from torchmr.methods.flowmr.method import FlowMR as FlowMR
     from torchmr.methods.int2mr.method import Int2MR as Int2MR
     from torchmr.methods.ivw import IVW as IVW
+    from torchmr.methods.lova.method import LOVA as LOVA
+    from torchmr.methods.median import WeightedMedian as WeightedMedian
     from torchmr.methods.pcmr.method import PCMR as PCMR
     from torchmr.methods.registry import METHODS as METHODS
     from torchmr.methods.registry import fit as fit
+    from torchmr.methods.sensitivity.analysis import Sensitivity as Sensitivity
+    from torchmr.methods.two_stage import TwoStage as TwoStage
 
 # Names load on first use, so that `torchmr --help` does not wait for torch.
 _HOMES = {
     "data.correlation": ("overlap_correlation",),
+    "data.cohort": ("Cohort",),
+    "methods.sensitivity.analysis": ("Sensitivity",),
     "data.grouped": ("GroupedPairs",),
     "data.traits": ("Traits",),
     "data.pairs": ("Pairs", "read_pairs"),
@@ -33,7 +40,7 @@ _HOMES = {
     "data.status": ("Status",),
     "data.table": ("TableError",),
     "methods.base": ("Method",),
-    "methods.registry": ("METHODS", "fit", "IVW", "PCMR", "Int2MR", "FlowMR"),
+    "methods.registry": ("METHODS", "fit", "IVW", "PCMR", "Int2MR", "FlowMR", "LOVA", "TwoStage", "WeightedMedian"),
 }
 __all__ = ["simulate"]
 __all__ += [name for names in _HOMES.values() for name in names]

@@ -10,6 +10,7 @@ from cyclopts import App
 
 from torchmr import __version__
 from torchmr.cli.fit import fit
+from torchmr.cli.sensitivity import sensitivity
 from torchmr.cli.simulate import simulate
 
 app = App(
@@ -20,6 +21,7 @@ app = App(
     result_action="return_none",
 )
 app.command(fit)
+app.command(sensitivity)
 app.command(simulate)
 
 

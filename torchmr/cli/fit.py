@@ -62,9 +62,9 @@ def fit(
     """
     from torchmr.cli.reading import reader
     from torchmr.data.export import SEPARATORS, delimited, write_table
-    from torchmr.data.summary import as_text
+    from torchmr.data.result import render, results_table
     from torchmr.inference.execution import choose_device
-    from torchmr.methods.registry import fit_each, method_class, results_table
+    from torchmr.methods.registry import fit_each, method_class
 
     classes = {cls.name: cls for cls in map(method_class, filter(str.strip, method.split(",")))}
     models = [classes[name](**options) for name, options in distribute(settings, classes).items()]
@@ -86,6 +86,6 @@ def fit(
         write_table(frame, out)
         note(f"Wrote {out}.")
     elif format == "summary":
-        print(as_text(frame, {label: result.notes for label, result in results.items()}))
+        print(render(results))
     else:
         sys.stdout.write(delimited(frame, SEPARATORS[f".{format}"]))

@@ -46,7 +46,9 @@ def check_indexes(values: Mapping[str, Any], axes: Axes) -> None:
             if len(index) != len(first) or index.astype(str).equals(first.astype(str)):
                 continue
             # Row numbers of two tables may differ, as may column names such as beta_x and se_x.
-            named = axis == "snp" and not any(pd.api.types.is_numeric_dtype(each) for each in (index, first))
+            named = axis in ("snp", "person") and not any(
+                pd.api.types.is_numeric_dtype(each) for each in (index, first)
+            )
             if named or set(index) == set(first):
                 raise ValueError(
                     f"{name} and {other} have different indexes along {axis}. Align them first, or pass their "
@@ -60,7 +62,7 @@ def measure(columns: Mapping[str, Tensor], axes: Axes) -> tuple[torch.Size, dict
     batches, lengths = {}, dict[str, int]()
     for name, column in columns.items():
         # One standard error or sample size may stand for all variants; one effect may not.
-        repeats, layout = name.startswith(("se", "n_", "mask")), f"[..., {', '.join(axes[name])}]"
+        repeats, layout = name.startswith(("se", "n_", "mask", "rho")), f"[..., {', '.join(axes[name])}]"
         if column.ndim < len(axes[name]) and not repeats:
             raise ValueError(f"{name} must have the shape {layout}. {found}")
         for axis, length in zip(reversed(axes[name]), reversed(column.shape), strict=False):

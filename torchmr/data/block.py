@@ -108,6 +108,8 @@ class Block:
             columns["beta" + side] = torch.where(spread, columns["beta" + side], 0.0)
             columns["se" + side] = torch.where(spread, columns["se" + side], 1.0)
             columns["used" + side], axes["used" + side] = flags.double(), ("snp",)
+        if "rho" in columns:
+            columns["rho"] = columns["rho"].nan_to_num(0.0)  # a table's padding
         first, *others = (columns["used" + side] for side in used)
         n = (dot(first, *others) if others else first.sum(-1)).long().expand(self.index.shape)
         columns |= {"n": n, "n_dropped": (first.shape[-1] if mask is None else mask.sum(-1)) - n}
@@ -121,6 +123,15 @@ class Block:
             columns[name] = column.expand((*self.index.shape, *own)).reshape((self.index.numel(), *own))
         columns["mask"] = math.prod(columns.pop("used" + side) for side in self.effects) != 0  # type: ignore[assignment]
         return Block(columns, {**self.axes, "mask": ("snp",)}, self.index.flatten())
+
+    def pair(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """x, sx, y and sy."""
+        return self["beta_exposure"], self["se_exposure"], self["beta_outcome"], self["se_outcome"]
+
+    def sized(self) -> Tensor:
+        """Whether each pair of a flat block has usable values in the sample sizes it was given."""
+        sizes = torch.stack([self[name] for name in ("n_exposure", "n_outcome") if name in self])
+        return (((sizes > 3) & sizes.isfinite()) | ~self["mask"]).all(2).all(0)
 
     def stacked(self, kind: str) -> Tensor:
         """A flat block's "beta" or "se" of every study, as [pair, source, snp]."""
@@ -146,7 +157,9 @@ class Block:
                     taken = (
                         column.take_along_dim(slots.view(shape), axis) if column.shape[axis] else column.sum(axis, True)
                     )
-                    column = torch.where(mask.view(shape), taken, 0.0 if name.startswith(("beta", "ld")) else 1.0)
+                    column = torch.where(
+                        mask.view(shape), taken, 0.0 if name.startswith(("beta", "ld", "rho")) else 1.0
+                    )
             columns[name] = column
         if "ld" in columns:
             columns["ld"] = columns["ld"] + torch.diag_embed(~mask)

@@ -27,6 +27,8 @@ class Pairs(Batch):
         Sample sizes.
     ld : [..., snp, snp], optional
         Signed correlations between the variants. A method that assumes independent variants refuses it.
+    rho : number or [..., snp], optional
+        The correlation of the two studies' errors, from overlapping samples. LOVA and PCMR use it.
     exposure, outcome : text or [...], optional
         Trait names for the results table.
     snp : [..., snp], optional
@@ -42,6 +44,7 @@ class Pairs(Batch):
         "n_exposure": ("snp",),
         "n_outcome": ("snp",),
         "ld": ("snp", "snp"),
+        "rho": ("snp",),
     }
     beta_exposure: Tensor
     se_exposure: Tensor
@@ -51,6 +54,7 @@ class Pairs(Batch):
     n_exposure: Tensor | None
     n_outcome: Tensor | None
     ld: Tensor | None
+    rho: Tensor | None
 
     def __init__(
         self,
@@ -63,12 +67,15 @@ class Pairs(Batch):
         n_exposure: Any = None,
         n_outcome: Any = None,
         ld: Any = None,
+        rho: Any = None,
         exposure: Any = None,
         outcome: Any = None,
         snp: Any = None,
     ) -> None:
-        values = (beta_exposure, se_exposure, beta_outcome, se_outcome, mask, n_exposure, n_outcome, ld)
+        values = (beta_exposure, se_exposure, beta_outcome, se_outcome, mask, n_exposure, n_outcome, ld, rho)
         self._store(dict(zip(self.AXES, values, strict=True)), {"exposure": exposure, "outcome": outcome, "snp": snp})
+        if self.rho is not None and not (self.rho.abs() < 1).all():
+            raise ValueError("rho is a correlation, and must lie between -1 and 1.")
 
     @classmethod
     def from_frame(cls, frame: pd.DataFrame) -> Self:
@@ -81,7 +88,7 @@ class Pairs(Batch):
     @classmethod
     def from_table(cls, table: Table) -> Self:
         instruments = Instruments(table, ["exposure", "outcome"])
-        sizes = {name: instruments.numbers(name) for name in ("n_exposure", "n_outcome") if name in table}
+        sizes = {name: instruments.numbers(name) for name in ("n_exposure", "n_outcome", "rho") if name in table}
         pairs = cls(*instruments.effect("exposure"), *instruments.effect("outcome"), **sizes)
         return pairs.with_rows(instruments.rows, instruments.labels)
 

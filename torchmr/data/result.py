@@ -48,6 +48,7 @@ class Result:
     settings: Mapping[str, Any] = field(default_factory=dict)
     notes: Notes | None = None
     chains: Mapping[int, dict[str, Tensor]] = field(default_factory=dict)  # posterior draws, by flat position
+    optional_terms: tuple[str, ...] = ()
 
     def __getattr__(self, name: str) -> Tensor:
         if not name.startswith("_") and "terms" in self.__dict__:
@@ -73,8 +74,11 @@ class Result:
         padded = values.new_full(shape, math.nan if values.is_floating_point() else 0)
         return padded.index_put((variants.pair, variants.slot), values).view((*self.data.batch_shape, *shape[1:]))
 
-    def to_frame(self, label: str | None = None) -> pd.DataFrame:
-        """The results table: a row for each pair and term. `label` replaces the method's name in it."""
+    def to_frame(self) -> pd.DataFrame:
+        """The results table: a row for each pair and term."""
+        return results_table({self.method: self})
+
+    def _frame(self, label: str) -> pd.DataFrame:
         shape, terms = self.data.batch_shape, list(self.terms.values())
         pairs = shape.numel()
         rows = np.arange(pairs).repeat(len(terms)) if len(terms) > 1 else None
@@ -89,7 +93,7 @@ class Result:
             )
             keys, *sides = map(list, zip(*keys, strict=True))
             table = {side: pd.Index(names).take(places) for side, names in zip(table, sides, strict=True)}
-        table["method"] = pd.Index([label or self.method]).take(np.zeros(pairs * len(terms), dtype=np.intp))
+        table["method"] = pd.Index([label]).take(np.zeros(pairs * len(terms), dtype=np.intp))
         table["term"] = pd.Index(keys).take(places)
         table["n_snps"] = _array(self.n_snps).repeat(len(terms))
         words = {"status": STATUS_NAMES, **self.words}
@@ -101,9 +105,7 @@ class Result:
             if name == "status":
                 table["n_dropped"] = _array(self.n_dropped).repeat(len(terms))
                 table |= problem
-        frame = pd.DataFrame(table, copy=False)
-        frame.attrs["settings"] = {label or self.method: dict(self.settings)}
-        return frame
+        return pd.DataFrame(table, copy=False)
 
     def to_variant_frame(self) -> pd.DataFrame:
         """The per-variant output, with a row for each variant used."""
@@ -127,7 +129,31 @@ class Result:
         return self._render(as_html, 10)
 
     def _render(self, form: Callable[..., str], max_pairs: int | None) -> str:
-        return form(self.to_frame(), {self.method: self.notes}, max_pairs)
+        return render({self.method: self}, form, max_pairs)
+
+
+def results_table(results: Mapping[str, Result]) -> pd.DataFrame:
+    """One table of several methods' results for the same data, in which each pair's rows are together."""
+    return _table(results)[0]
+
+
+def render(results: Mapping[str, Result], form: Callable[..., str] = as_text, max_pairs: int | None = None) -> str:
+    return form(*_table(results), {label: result.notes for label, result in results.items()}, max_pairs)
+
+
+def _table(results: Mapping[str, Result]) -> tuple[pd.DataFrame, np.ndarray]:
+    """The table, and each row's pair."""
+    frames = [result._frame(label) for label, result in results.items()]
+    table = pd.concat(frames, ignore_index=True) if len(frames) > 1 else frames[0]
+    pairs, terms = next(iter(results.values())).n_snps.numel(), [len(result.terms) for result in results.values()]
+    starts = np.cumsum([0, *terms]) * pairs
+    rows = np.hstack([start + np.arange(pairs * n).reshape(pairs, n) for start, n in zip(starts, terms, strict=False)])
+    optional = [term in result.optional_terms for result in results.values() for term in result.terms]
+    kept = ~(np.isnan(table["estimate"].to_numpy()[rows]) & optional)
+    if len(frames) > 1 or not kept.all():
+        table = table.take(rows[kept]).reset_index(drop=True)
+    table.attrs["settings"] = {label: dict(result.settings) for label, result in results.items()}
+    return table, kept.nonzero()[0]
 
 
 def _array(tensor: Tensor) -> np.ndarray:

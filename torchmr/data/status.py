@@ -20,6 +20,12 @@ class Status(IntEnum):
     BACKGROUND_FILTERED = 9
     POOR_MIXING = 10
     DIVERGENT = 11
+    TOO_FEW_VALID = 12
+    AMBIGUOUS = 13
+    NO_SAMPLE_SIZE = 14
+    TOO_FEW_PEOPLE = 15
+    NO_TIPPING_POINT = 16
+    NOT_APPLICABLE = 17
 
     @property
     def label(self) -> str:
@@ -47,4 +53,10 @@ _MEANINGS = {
     Status.BACKGROUND_FILTERED: "the background was filtered on several traits, which hides their correlation",
     Status.POOR_MIXING: "the chains disagree or have too few effective draws, so the numbers are unreliable",
     Status.DIVERGENT: "over 0.5% of the sampler's trajectories diverged, so the numbers may be biased",
+    Status.TOO_FEW_VALID: "too few variants were judged valid, which includes being strong enough",
+    Status.AMBIGUOUS: "another slope has at least twice as many valid variants; see the 'alternative' row",
+    Status.NO_SAMPLE_SIZE: "the method needs sample sizes, and some are missing",
+    Status.TOO_FEW_PEOPLE: "there are no more people with complete data than instruments and covariates",
+    Status.NO_TIPPING_POINT: "no value of the parameter brings the estimate to 0",
+    Status.NOT_APPLICABLE: "the pair has no such term, and the table no such row",
 }

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from torchmr.data.status import Status
@@ -37,10 +38,10 @@ def probability(row: Row, prefix: str = "") -> str:
     return f"{mantissa}e{int(carry) - math.ceil(power)}"
 
 
-def _sections(table: pd.DataFrame, notes: Mapping[str, Notes | None], limit: int | None) -> Iterator[Section]:
-    # Every pair has the same rows, and names may repeat.
+def _sections(
+    table: pd.DataFrame, pair: np.ndarray, notes: Mapping[str, Notes | None], limit: int | None
+) -> Iterator[Section]:
     network = "problem" in table  # then a row's exposure and outcome are part of its term
-    pair = table.groupby(["method", "term", *["exposure", "outcome"] * network], sort=False).cumcount()
     groups: dict[int, list[Row]] = {}
     shown = pair < (math.inf if limit is None else limit)
     for place, row in zip(pair[shown], table[shown].to_dict("records"), strict=True):
@@ -88,9 +89,9 @@ def _cells(row: Row, network: bool) -> tuple[str, ...]:
     )
 
 
-def as_text(table: pd.DataFrame, notes: Mapping[str, Notes | None], limit: int | None = None) -> str:
+def as_text(table: pd.DataFrame, pair: np.ndarray, notes: Mapping[str, Notes | None], limit: int | None = None) -> str:
     paragraphs = []
-    for title, rows, remarks in _sections(table, notes, limit):
+    for title, rows, remarks in _sections(table, pair, notes, limit):
         lines = [title]
         if rows:
             widths = [max(map(len, column)) for column in zip(HEADINGS, *rows, strict=True)]
@@ -107,9 +108,9 @@ def as_text(table: pd.DataFrame, notes: Mapping[str, Notes | None], limit: int |
     return "\n\n".join(paragraphs)
 
 
-def as_html(table: pd.DataFrame, notes: Mapping[str, Notes | None], limit: int | None = None) -> str:
+def as_html(table: pd.DataFrame, pair: np.ndarray, notes: Mapping[str, Notes | None], limit: int | None = None) -> str:
     parts = []
-    for title, rows, remarks in _sections(table, notes, limit):
+    for title, rows, remarks in _sections(table, pair, notes, limit):
         parts.append(f"<h4>{html.escape(title)}</h4>")
         if rows:
             parts.append(pd.DataFrame(rows, columns=HEADINGS).to_html(index=False, border=0))

@@ -4,7 +4,7 @@ Every error names the source, the column and the row.
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 
@@ -45,10 +45,11 @@ class Table:
         return cls(table, "the DataFrame", lambda row: f"row {row + 1} (index {frame.index[row]})")
 
     @classmethod
-    def read(cls, path: str | PathLike[str]) -> "Table":
+    def read(cls, path: str | PathLike[str], expected: Sequence[str] = ()) -> "Table":
+        """The header is found by its effect columns, or by the `expected` names."""
         from torchmr.data.table_file import read_file
 
-        return cls(*read_file(Path(path).expanduser()))
+        return cls(*read_file(Path(path).expanduser(), expected))
 
     def __contains__(self, name: str) -> bool:
         return name in self.names

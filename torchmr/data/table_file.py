@@ -4,7 +4,7 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,7 +27,7 @@ class Header(NamedTuple):
     names: list[str]
 
 
-def read_file(path: Path) -> tuple[pd.DataFrame, str, Callable[[int], str]]:
+def read_file(path: Path, expected: Sequence[str]) -> tuple[pd.DataFrame, str, Callable[[int], str]]:
     """The file's table, its name, and a function that says where a row is. A text file's cells stay text."""
     if not path.is_file():
         raise FileNotFoundError(f"{path} is a folder, not a table." if path.is_dir() else f"There is no file {path}.")
@@ -38,7 +38,7 @@ def read_file(path: Path) -> tuple[pd.DataFrame, str, Callable[[int], str]]:
             frame = pd.read_parquet(path)
             frame = frame.reset_index([name for name in frame.index.names if name not in (None, *frame.columns)])
             return frame, str(path), lambda row: f"row {row + 1}"
-        header = _find_header(path)
+        header = _find_header(path, expected)
         return _read_rows(path, header), str(path), lambda row: _locate(path, header, row)
     except UnicodeDecodeError:
         raise TableError(
@@ -60,13 +60,14 @@ def _split(line: str, separator: str) -> list[str]:
     return next(csv.reader([line.strip() if separator == " " else line], delimiter=separator, skipinitialspace=True))
 
 
-def _find_header(path: Path) -> Header:
+def _find_header(path: Path, expected: Sequence[str]) -> Header:
     """The first line that names the most effect columns; failing that, the first with the most cells."""
     best, best_score = None, (0, 0)
     for number, line in enumerate(itertools.islice(_lines(path), HEADER_WITHIN), start=1):
         for separator in SEPARATORS if line.strip(FILLER) else ():
             names = _split(line, separator)
             effects = sum(re.fullmatch(r"(beta|se)_[^,;|]+", canonical(name)) is not None for name in names)
+            effects += sum(canonical(name.lstrip("#")) in expected for name in names)
             # A comment that lists the columns must lose to the header below it.
             score = (effects, not line.startswith("#")) if effects else (0, len(names) * (separator != " "))
             if best is None or score > best_score:

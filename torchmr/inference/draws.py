@@ -13,6 +13,8 @@ import torch
 from jaxtyping import Bool, Float, Int64
 from torch import Tensor
 
+from torchmr.inference.ordering import order_rows
+
 # Written as signed numbers, since torch has little unsigned arithmetic. Products wrap around.
 STRIDE = 0x9E3779B97F4A7C15 - 2**64
 ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
@@ -61,6 +63,9 @@ class Draws:
     def normal(self, width: int) -> Float[Tensor, "problem position"]:
         return self.uniform(width).mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2))
 
+    def signs(self, width: int) -> Float[Tensor, "problem position"]:
+        return self.uniform(width).sub_(0.5).sign_()
+
     def integers(self, below: Int64[Tensor, " problem"], width: int) -> Int64[Tensor, "problem position"]:
         return self.uniform(width).mul_(below[:, None]).long()
 
@@ -72,4 +77,4 @@ class Draws:
     def permutation(self, size: Int64[Tensor, " problem"], width: int) -> Int64[Tensor, "problem position"]:
         """A random order of the first `size` positions; the others stay where they are."""
         positions = torch.arange(width, device=size.device)
-        return torch.where(positions < size[:, None], self.uniform(width), positions + 1).argsort(1)
+        return order_rows(torch.where(positions < size[:, None], self.uniform(width), positions + 1))

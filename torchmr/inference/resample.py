@@ -24,8 +24,8 @@ def replicate(
     parts = []
     for run in plan.chunks(count * times, width):
         flat = torch.arange(run.start, run.stop, device=draws.key.device)
-        source = flat // times
-        parts.append(statistic(source, draws[source].fork(flat % times)))
+        source = flat // max(times, 1)
+        parts.append(statistic(source, draws[source].fork(flat % max(times, 1))))
     return tuple(output.unflatten(0, (count, times)) for output in join(parts))
 
 
@@ -43,3 +43,26 @@ def quantiles(values: Replicates, levels: tuple[float, ...]) -> Float[Tensor, "l
     place = last * values.new_tensor(levels)
     low, high = ordered.gather(-1, place.floor().long()), ordered.gather(-1, place.ceil().long())
     return torch.lerp(low, high, place.frac()).movedim(-1, 0)
+
+
+@torch.no_grad()
+def perturb(
+    statistic: Callable[..., Tensor], shape: tuple[int, ...], times: int, sources: int, seed: int, plan: Plan
+) -> Tensor:
+    """Compute `statistic(rows, *noise)` as [problem, replicate, ...], for data of the `shape` [problem, position].
+
+    Each of the `sources` of noise is standard normal [replicate, position]. All problems share it, because drawing
+    it afresh for each would cost more than the statistic. Their data differ, so their errors are barely correlated.
+    """
+    count, width = shape
+    root = Draws(torch.zeros(1, dtype=torch.int64, device=plan.device)).fork(seed)
+    parts = []
+    for run in plan.chunks(times, width, cached=True):
+        draws = root.fork(torch.arange(run.start, run.stop, device=plan.device))
+        noise = [draws.fork(source).normal(width) for source in range(sources)]
+        outputs = []
+        for rows in plan.chunks(count, noise[0].numel() // 2, cached=True):
+            outputs.append(statistic(rows, *noise))
+            plan.advance(outputs[-1].shape[:2].numel())
+        parts.append(torch.cat(outputs))
+    return torch.cat(parts, 1)

@@ -54,3 +54,12 @@ def t_log_p(t: Tensor, df: Tensor) -> Tensor:
         log_beta = a.lgamma() + math.lgamma(0.5) - (a + 0.5).lgamma()
         log_p[far] = a * log_x + (-x).log1p() / 2 - a.log() - log_beta - fraction.log()
     return log_p
+
+
+def t_95(df: Tensor) -> Tensor:
+    """Half the width of a 95% t interval, for whole degrees of freedom."""
+    from scipy.special import stdtrit
+
+    whole = df.detach().long().clamp(min=1)
+    table = stdtrit(range(int(whole.max()) + 1 if whole.numel() else 0), 0.975)
+    return torch.as_tensor(table, dtype=torch.float64, device=df.device)[whole]

@@ -16,7 +16,7 @@ from torchmr.data.result import Result
 from torchmr.data.summary import Row
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan
-from torchmr.inference.tails import Z_95, normal_log_p
+from torchmr.inference.tails import Z_95, normal_log_p, t_95, t_log_p
 
 Columns = dict[str, Tensor]
 
@@ -59,6 +59,8 @@ class Method(nn.Module):
     inputs: ClassVar[tuple[str, ...]] = ()  # further data that the call takes by keyword
     words: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # for columns that hold codes
     result_type: ClassVar[type[Result]] = Result
+    optional_terms: ClassVar[tuple[str, ...]] = ()  # which have a row in the table only where they have an estimate
+    takes_cohort: ClassVar[bool] = False
     uses_ld: ClassVar[bool] = False
     # True for a closed form that takes clean blocks as they broadcast, and copes with too few variants.
     # Other methods get packed blocks of the pairs that passed `screen`, and must accept an empty one.
@@ -143,3 +145,23 @@ def normal_term(estimate: Tensor, se: Tensor, log_p: Tensor | None = None) -> Co
     interval = {"ci_low": estimate - Z_95 * se, "ci_high": estimate + Z_95 * se}
     test = p_columns(normal_log_p(estimate / se) if log_p is None else log_p)
     return {"estimate": estimate, "se": se, **interval, **test}
+
+
+def t_term(estimate: Tensor, se: Tensor, df: Tensor) -> Columns:
+    """The standard columns for an estimate referred to the t distribution."""
+    half = t_95(df) * se
+    interval = {"ci_low": estimate - half, "ci_high": estimate + half}
+    return {"estimate": estimate, "se": se, **interval, **p_columns(t_log_p(estimate / se, df))}
+
+
+def missing(values: Tensor) -> float:
+    """What stands for no answer: NaN, False, or -1 for a code."""
+    return math.nan if values.is_floating_point() else False if values.dtype == torch.bool else -1
+
+
+def blank(columns: Columns, failed: Tensor) -> Columns:
+    """The columns without the answers of the pairs that failed."""
+    return {
+        name: value.masked_fill(failed.view((*failed.shape, *[1] * (value.ndim - failed.ndim))), missing(value))
+        for name, value in columns.items()
+    }

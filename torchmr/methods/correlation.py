@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+from torchmr.data.block import Block
+from torchmr.data.status import Status
+
 ROUNDING = 1e-3  # LD matrices are often saved with few digits
 LEAST_PIVOT = 1e-8  # the share of a variant's variance that the others must leave unexplained
 
@@ -31,3 +34,11 @@ def whiten(factor: Tensor, *columns: Tensor) -> tuple[Tensor, ...]:
     """Turn correlated z-scale columns into independent ones."""
     stacked = torch.stack(torch.broadcast_tensors(*columns), -1)
     return torch.linalg.solve_triangular(factor, stacked, upper=False).unbind(-1)
+
+
+def screen_ld(block: Block, status: Tensor) -> Tensor:
+    return (
+        Status.SINGULAR_LD.where(~ld_factor(block["ld"].detach(), block["mask"])[1], status)
+        if "ld" in block
+        else status
+    )

@@ -1,6 +1,5 @@
 """Run a method over a batch, a block at a time, and put the answers back in the batch's order."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +9,12 @@ from torch import Tensor
 
 from torchmr.data.batch import Batch
 from torchmr.data.block import Block, size_groups
+from torchmr.data.cohort import Cohort
 from torchmr.data.options import seed_number
 from torchmr.data.result import PerVariant, Result
 from torchmr.data.status import Status
 from torchmr.inference.execution import Plan
-from torchmr.methods.base import Columns, Fit, Job, Method
+from torchmr.methods.base import Columns, Fit, Job, Method, blank, missing
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,13 @@ def run(
 
 
 def check_data(method: Method, data: Any) -> None:
+    if isinstance(data, Cohort):
+        if not method.takes_cohort:
+            raise TypeError(f"{method.name} needs summary statistics. See Cohort.to_pairs.")
+        return
     if not isinstance(data, method.accepts):
         kind = method.accepts.__name__
-        raise TypeError(f"{method.name} needs {kind}, not {type(data).__name__}. See mr.{kind}.from_frame.")
+        raise TypeError(f"{method.name} needs {kind}, not {type(data).__name__}. See help(mr.{kind}).")
     if data.has("ld") and not method.uses_ld:
         raise ValueError(f"{method.name} assumes independent variants. Clump them, and leave out ld.")
 
@@ -70,7 +74,7 @@ def _run(method: Method, data: Batch, seed: int, plan: Plan, brief: bool, inputs
             if fitted.index.numel() or not fits:  # even with nothing to fit, the result has every column
                 fit = method.fit_block(fitted, job)
                 fits.append(_part(fitted, _named(fit), data))
-                chains |= {i: {k: _deliver(k, v, data) for k, v in own.items()} for i, own in fit.chains.items()}
+                chains |= {i: {k: deliver(k, v, data) for k, v in own.items()} for i, own in fit.chains.items()}
                 if fit.variants and not brief:
                     variants.append(_per_variant(fitted, fit.variants, data))
             plan.reach(done)
@@ -102,6 +106,7 @@ def _run(method: Method, data: Batch, seed: int, plan: Plan, brief: bool, inputs
         settings,
         method.describe,
         chains,
+        method.optional_terms,
     )
 
 
@@ -133,7 +138,7 @@ def _named(fit: Fit) -> Columns:
     return rows | fit.details
 
 
-def _deliver(name: str, value: Tensor, data: Batch) -> Tensor:
+def deliver(name: str, value: Tensor, data: Batch) -> Tensor:
     """Outputs take the inputs' device and precision, but float32 could not hold a small p-value."""
     narrow = value.is_floating_point() and "pvalue" not in name and not name.endswith("log10_p")
     return value.to(data.device, data.dtype if narrow else None)
@@ -143,7 +148,7 @@ def _part(block: Block, columns: Columns, data: Batch) -> Part:
     shape, flat = block.index.shape, {}
     for name, value in columns.items():
         own = value.shape[len(shape) :]
-        flat[name] = _deliver(name, value, data).expand((*shape, *own)).reshape((shape.numel(), *own))
+        flat[name] = deliver(name, value, data).expand((*shape, *own)).reshape((shape.numel(), *own))
     return Part(block.index.flatten().to(data.device), flat)
 
 
@@ -155,13 +160,9 @@ def _assemble(parts: list[Part], data: Batch) -> Columns:
     for name in list(parts[0].columns):
         values = torch.cat([part.columns.pop(name) for part in parts]) if len(parts) > 1 else parts[0].columns[name]
         if not in_order:
-            values = values.new_full((total, *values.shape[1:]), _blank(values)).index_copy(0, index, values)
+            values = values.new_full((total, *values.shape[1:]), missing(values)).index_copy(0, index, values)
         whole[name] = values.view((*data.batch_shape, *values.shape[1:]))
     return whole
-
-
-def _blank(values: Tensor) -> float:
-    return math.nan if values.is_floating_point() else False if values.dtype == torch.bool else -1
 
 
 def _with_status(columns: Columns, screened: Tensor) -> Columns:
@@ -169,13 +170,13 @@ def _with_status(columns: Columns, screened: Tensor) -> Columns:
     refused = screened != 0
     status = torch.where(refused, screened, columns.pop("status", screened))
     status = Status.NUMERICAL_FAILURE.where(~columns["estimate"].isfinite(), status)
-    return {name: value.masked_fill(refused, _blank(value)) for name, value in columns.items()} | {"status": status}
+    return blank(columns, refused) | {"status": status}
 
 
 def _per_variant(block: Block, columns: Columns, data: Batch) -> PerVariant:
     mask = block["mask"]
     pair, slot = block.index[:, None].expand_as(mask)[mask], block["slot"][mask]
-    values = {name: _deliver(name, value[mask], data) for name, value in columns.items()}
+    values = {name: deliver(name, value[mask], data) for name, value in columns.items()}
     return PerVariant(pair.to(data.device), slot.to(data.device), values)
 
 

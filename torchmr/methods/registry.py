@@ -5,21 +5,24 @@ from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 
 from torchmr.data.batch import Batch
-from torchmr.data.result import Result
+from torchmr.data.cohort import Cohort
+from torchmr.data.result import Result, results_table
 from torchmr.data.table import Table
 from torchmr.methods.base import Method
 from torchmr.methods.driver import check_data
 from torchmr.methods.flowmr.method import FlowMR
 from torchmr.methods.int2mr.method import Int2MR
 from torchmr.methods.ivw import IVW
+from torchmr.methods.lova.method import LOVA
+from torchmr.methods.median import WeightedMedian
 from torchmr.methods.pcmr.method import PCMR
+from torchmr.methods.two_stage import TwoStage
 
-_CLASSES: tuple[type[Method], ...] = (IVW, PCMR, Int2MR, FlowMR)
+_CLASSES: tuple[type[Method], ...] = (IVW, WeightedMedian, PCMR, LOVA, Int2MR, FlowMR, TwoStage)
 METHODS = {method.name: method for method in _CLASSES}
 
 Choice = str | Method | type[Method]
@@ -33,7 +36,7 @@ def method_class(name: str) -> type[Method]:
 
 
 def fit(
-    data: Source,
+    data: Source | Cohort,
     methods: Choice | Iterable[Choice] = "ivw",
     *,
     seed: int = 0,
@@ -45,7 +48,8 @@ def fit(
 
     Parameters
     ----------
-    data : Pairs, GroupedPairs, Traits, DataFrame or path
+    data : Pairs, GroupedPairs, Traits, Cohort, DataFrame or path
+        Methods for summary statistics get a cohort's own.
     methods : names or configured modules
         For example `["ivw", mr.PCMR(clusters=3)]`.
     seed, device, compile
@@ -55,15 +59,21 @@ def fit(
     """
     chosen = [methods] if isinstance(methods, str | Method | type) else methods
     models = [_as_method(choice) for choice in chosen]
+    if isinstance(data, Cohort) and models and background is None:
+        return results_table(fit_each(data, models, seed=seed, device=device, compile=compile))
     loaded = _loaded(data, data_kind(models).from_table)
     inputs = {} if background is None else {"background": _loaded(background, loaded.like)}
     return results_table(fit_each(loaded, models, seed=seed, device=device, compile=compile, **inputs))
 
 
-def fit_each(data: Batch, models: Sequence[Method], **arguments: Any) -> dict[str, Result]:
+def fit_each(data: Batch | Cohort, models: Sequence[Method], **arguments: Any) -> dict[str, Result]:
     """Each model's result, by its name in the table. Every model is checked before the first is run."""
+
+    def data_for(model: Method) -> Batch | Cohort:
+        return data.to_pairs() if isinstance(data, Cohort) and not model.takes_cohort else data
+
     for model in models:
-        check_data(model, data)
+        check_data(model, data_for(model))
     optional = {name for method in METHODS.values() for name in method.inputs} & set(arguments)
     for name in optional - {name for model in models for name in model.inputs}:
         warnings.warn(f"None of the chosen methods uses the {name}.", stacklevel=3)
@@ -75,22 +85,8 @@ def fit_each(data: Batch, models: Sequence[Method], **arguments: Any) -> dict[st
         if label not in results:
             with torch.no_grad():
                 given = {k: v for k, v in arguments.items() if k not in optional or k in model.inputs}
-                results[label] = model(data, brief=True, **given)
+                results[label] = model(data_for(model), brief=True, **given)
     return results
-
-
-def results_table(results: dict[str, Result]) -> pd.DataFrame:
-    """One table, in which each pair's rows are together."""
-    frames = [result.to_frame(label) for label, result in results.items()]
-    if len(frames) == 1:
-        return frames[0]
-    pairs = next(iter(results.values())).n_snps.numel()
-    terms = [len(result.terms) for result in results.values()]
-    starts = np.cumsum([0, *terms]) * pairs
-    rows = [start + np.arange(pairs * n).reshape(pairs, n) for start, n in zip(starts, terms, strict=False)]
-    table = pd.concat(frames, ignore_index=True).take(np.hstack(rows).ravel()).reset_index(drop=True)
-    table.attrs["settings"] = {label: dict(result.settings) for label, result in results.items()}
-    return table
 
 
 def _as_method(choice: Choice) -> Method:
@@ -109,6 +105,8 @@ def data_kind(models: Sequence[Method]) -> type[Batch]:
     if len({model.accepts for model in models}) > 1:
         kinds = ", ".join(f"{model.name} takes {model.accepts.__name__}" for model in models)
         raise ValueError(f"These methods take different data, so run them apart: {kinds}.")
+    if not issubclass(models[0].accepts, Batch):
+        raise ValueError(f"{models[0].name} needs individual-level data. In Python, give it an mr.Cohort.")
     return models[0].accepts
 
 

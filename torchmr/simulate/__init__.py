@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 from torchmr.simulate._flowmr import flowmr
 from torchmr.simulate._int2mr import int2mr
+from torchmr.simulate._lova import cohort, lova
 from torchmr.simulate._pcmr import pcmr
 from torchmr.simulate.base import Simulation
 
-DESIGNS: dict[str, Callable[..., Simulation]] = {"pcmr": pcmr, "int2mr": int2mr, "flowmr": flowmr}
+DESIGNS: dict[str, Callable[..., Simulation]] = {"pcmr": pcmr, "int2mr": int2mr, "flowmr": flowmr, "lova": lova}
 
-__all__ = ["DESIGNS", "Simulation", "flowmr", "int2mr", "pcmr"]
+__all__ = ["DESIGNS", "Simulation", "cohort", "flowmr", "int2mr", "lova", "pcmr"]

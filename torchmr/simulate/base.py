@@ -8,12 +8,11 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from torchmr.data.batch import Batch
 from torchmr.data.options import seed_number, whole_number
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan
 
-Data = TypeVar("Data", bound=Batch)
+Data = TypeVar("Data")
 
 GENOME_WIDE_Z = 5.451310437845478  # p = 5e-8
 
@@ -37,7 +36,7 @@ def generate(
     plan = Plan.make(device)
     n = whole_number("n", n, 1, 10**8)
     root = Draws(torch.zeros(1, dtype=torch.int64, device=plan.device)).fork(seed_number(seed))
-    parts = []
+    whole: dict[str, Tensor] = {}
     for run in plan.chunks(n, width, cached=True):
         part = design(root.fork(torch.arange(run.start, run.stop, device=plan.device)))
         if "mask" in part:
@@ -45,9 +44,12 @@ def generate(
             rows = torch.arange(len(order), device=plan.device)[:, None]
             kept = part["mask"][rows, order]
             part = {name: _blanked(values[rows, order], kept) for name, values in part.items()}
-        parts.append(part)
-    longest = max(next(iter(part.values())).shape[1] for part in parts)
-    return {name: torch.cat([_padded(part[name], longest) for part in parts]) for name in parts[0]}
+        # Written in place: thousands of small parts between large temporaries would fragment the heap.
+        for name, values in part.items():
+            if name not in whole or whole[name].shape[1] < values.shape[1]:
+                whole[name] = _padded(whole.get(name, values.new_empty(n, 0, *values.shape[2:])), values.shape[1])
+            whole[name][run, : values.shape[1]] = values
+    return whole
 
 
 def _blanked(values: Tensor, kept: Tensor) -> Tensor:
@@ -55,8 +57,9 @@ def _blanked(values: Tensor, kept: Tensor) -> Tensor:
 
 
 def _padded(values: Tensor, width: int) -> Tensor:
-    padding = values.new_full((len(values), width - values.shape[1], *values.shape[2:]), _blank(values))
-    return torch.cat([values, padding], 1)
+    padded = values.new_full((len(values), width, *values.shape[2:]), _blank(values))
+    padded[:, : values.shape[1]] = values
+    return padded
 
 
 def _blank(values: Tensor) -> float:

@@ -17,7 +17,7 @@ from torchmr.data.summary import Row, number, probability
 from torchmr.methods.base import Columns, Fit, Job, p_columns
 from torchmr.methods.bayes.method import Bayesian, Inference, describe_inference, row_of
 from torchmr.methods.bayes.result import PosteriorResult
-from torchmr.methods.correlation import ld_factor
+from torchmr.methods.correlation import screen_ld
 from torchmr.methods.int2mr.likelihood import Int2Likelihood, pyro_model
 from torchmr.methods.int2mr.posterior import Int2Posterior, Prior
 
@@ -106,9 +106,7 @@ class Int2MR(Bayesian):
 
     def screen(self, block: Block, job: Job, status: Tensor) -> Tensor:
         status = Status.NO_EXPOSURE_EFFECT.where((block["beta_exposure"] == 0).all(1), status)
-        if "ld" in block:
-            status = Status.SINGULAR_LD.where(~ld_factor(block["ld"].detach(), block["mask"])[1], status)
-        return super().screen(block, job, status)
+        return super().screen(block, job, screen_ld(block, status))
 
     def _prior(self, block: Block) -> Prior:
         if self.prior == "scaled":

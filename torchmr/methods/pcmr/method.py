@@ -18,8 +18,9 @@ from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan
 from torchmr.inference.solve import Solver
 from torchmr.methods.background import LEAST_VARIANTS
-from torchmr.methods.base import Fit, Job, Method
+from torchmr.methods.base import Fit, Job, Method, blank
 from torchmr.methods.driver import check_data
+from torchmr.methods.likelihood import whole
 from torchmr.methods.pcmr import rows
 from torchmr.methods.pcmr.background import Background
 from torchmr.methods.pcmr.bootstrap import Refits, bootstrap
@@ -53,7 +54,7 @@ class PCMR(Method):
     weights : "equal" or "estimated"
         Estimated weights are for clustering and AIC or BIC. They give no causal p-value.
     rho : float, optional
-        The correlation of the two studies' errors. By default the background's, or 0 without one.
+        The correlation of the two studies' errors. By default the data's `rho`, or the background's, or 0.
     solver : "newton", "em" or "gradient"
     n_boot : int
         Bootstrap samples. 0 skips them, with the intervals and the pleiotropy test.
@@ -120,7 +121,7 @@ class PCMR(Method):
 
     def fit_block(self, block: Block, job: Job) -> Fit:
         background = None if job.shared is None else job.shared.select(block.index)
-        sample = Sample.of(block, *self._noise(background, block.index))
+        sample = Sample.of(block, *self._noise(background, block))
         fitter = Fitter(self.mixture, self.solver, job.plan)
         fitted, log_p = self._fit_and_test(fitter, sample)
         one = Fitter(replace(self.mixture, clusters=1), self.solver, job.plan.eager())
@@ -139,19 +140,20 @@ class PCMR(Method):
             fit = single if term == "single" else fitted
             untested = columns["pvalue"].isnan() & (term in ("causal", "single") and self.weights == "equal")
             status = Status.NOT_CONVERGED.where(~fit.converged | untested, torch.zeros_like(unstable, dtype=torch.int8))
-            terms[term] = rows.blank(columns, ~fit.converged)
+            terms[term] = blank(columns, ~fit.converged)
             terms[term]["status"] = Status.UNSTABLE_RESAMPLING.where(unstable & (term != "single"), status)
         membership = fitter.membership(fitted, sample)
         variants = {"membership": membership.sum(3), "direct_prob": membership[..., 1].sum(2)}
         details = rows.by_cluster(fitter.mixture, sample, fitted)
-        return Fit(terms, rows.blank(details, ~fitted.converged), rows.blank(variants, ~fitted.converged))
+        return Fit(terms, blank(details, ~fitted.converged), blank(variants, ~fitted.converged))
 
-    def _noise(self, background: Background | None, index: Tensor) -> tuple[Tensor, Tensor]:
-        """ρ and the starting σ² of the pairs at `index`, to which the background is already cut."""
-        zero = torch.zeros_like(index, dtype=torch.float64)
-        if background is None:
-            return zero + (self.rho or 0.0), zero
-        return background.rho if self.rho is None else zero + self.rho, background.direct
+    def _noise(self, background: Background | None, block: Block) -> tuple[Tensor, Tensor]:
+        """ρ and the starting σ² of a block's pairs, to which the background is already cut."""
+        zero = torch.zeros_like(block.index, dtype=torch.float64)
+        rho, direct = (zero, zero) if background is None else (background.rho, background.direct)
+        if "rho" in block:
+            rho = (block["rho"] * block["mask"]).sum(1) / block["n"].clamp(min=1)
+        return rho if self.rho is None else zero + self.rho, direct
 
     def _fit_and_test(self, fitter: Fitter, sample: Sample) -> tuple[Fitted, Tensor]:
         fitted = fitter.fit(sample)
@@ -182,11 +184,10 @@ class PCMR(Method):
     def likelihood(self, pairs: Pairs, background: Pairs | None = None) -> PCMRLikelihood:
         """The mixture's log-likelihood as a module with one set of parameters for each pair."""
         check_data(self, pairs)
-        index = torch.arange(pairs.batch_shape.numel(), device=pairs.device)
         learned = self.prepare(pairs, Plan.make(pairs.device), background)
         if learned is not None and (learned.size < LEAST_VARIANTS).any():
             raise ValueError(f"Cannot use the background: {Status.BACKGROUND_TOO_SMALL.meaning}.")
-        return PCMRLikelihood(self, pairs, self.mixture, *self._noise(learned, index))
+        return PCMRLikelihood(self, pairs, self.mixture, *self._noise(learned, whole(pairs)))
 
     @staticmethod
     def describe(terms: Mapping[str, Row]) -> list[str]:

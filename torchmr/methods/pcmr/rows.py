@@ -70,13 +70,6 @@ def single(mixture: Mixture, sample: Sample, fitted: Fitted, log_p: Tensor, se: 
     return term | own | _shared(mixture, sample, fitted)
 
 
-def blank(columns: Columns, failed: Tensor) -> Columns:
-    return {
-        name: value.masked_fill(failed.view(-1, *[1] * (value.ndim - 1)), math.nan if value.is_floating_point() else -1)
-        for name, value in columns.items()
-    }
-
-
 def _cluster(values: Columns, place: Tensor) -> Columns:
     names = {"estimate": "slopes", "share": "shares", "slope_variance": "slope_variances"}
     return {name: values[source].gather(1, place)[:, 0] for name, source in names.items()}

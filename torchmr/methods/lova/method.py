@@ -1,0 +1,234 @@
+"""LOVA's options, the order of its analysis, and its rows."""
+
+import math
+from collections.abc import Mapping
+from statistics import NormalDist
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from torchmr.data.batch import Batch
+from torchmr.data.block import Block
+from torchmr.data.cohort import Cohort
+from torchmr.data.options import between, one_of, replicates
+from torchmr.data.pairs import Pairs
+from torchmr.data.result import Result
+from torchmr.data.status import Status
+from torchmr.data.summary import Row, number, probability
+from torchmr.inference.draws import Draws
+from torchmr.inference.execution import Plan
+from torchmr.inference.resample import mean_and_variance, replicate
+from torchmr.inference.tails import t_log_p
+from torchmr.methods.base import Columns, Fit, Job, Method, blank, p_columns, t_term
+from torchmr.methods.correlation import screen_ld
+from torchmr.methods.likelihood import Likelihood, typical, whole
+from torchmr.methods.lova.selection import LEAST_VALID, Regression, Selector, variance
+from torchmr.methods.lova.variants import Variants
+
+
+class LOVA(Method):
+    """Alternate between choosing the variants without a direct effect and estimating the slope from them.
+
+    It assumes that the valid variants are the group reached from a slope of 0, and needs three of them. Call it
+    on `Pairs`, with or without `ld`, or on a `Cohort`. The estimate is differentiable for its valid set, and jumps
+    where that set changes. See docs/lova.md.
+
+    Parameters
+    ----------
+    variance : "summary" or "latent"
+        The variance of a direct effect: from both standard errors, or the authors' form, which needs sample sizes.
+    rho : float, optional
+        The correlation of the two studies' errors, or in the latent form of the two traits.
+    start : float
+        The slope to start from, in the input's units.
+    p_direct, p_exposure : float
+        A valid variant's direct effect has a p above the first, and its exposure effect a p below the second.
+    solver : "em" or "gradient"
+    n_boot, n_perm : int
+        Bootstrap refits (0 leaves the naive standard error, which is too small) and permutations (0 skips them).
+    """
+
+    name = "lova"
+    uses_ld = True
+    takes_cohort = True
+    optional_terms = ("alternative",)
+
+    def __init__(
+        self,
+        variance: Literal["summary", "latent"] = "summary",
+        *,
+        rho: float | None = None,
+        start: float = 0.0,
+        p_direct: float = 0.05,
+        p_exposure: float = 5e-8,
+        solver: Literal["em", "gradient"] = "em",
+        n_boot: int = 200,
+        n_perm: int = 1000,
+    ) -> None:
+        super().__init__()
+        self.variance = one_of("variance", variance, "summary", "latent")
+        self.rho = None if rho is None else between("rho", rho, -1, 1)
+        self.start = between("start", start, -math.inf, math.inf)
+        self.p_direct = between("p_direct", p_direct, 1e-300, 1)
+        self.p_exposure = between("p_exposure", p_exposure, 1e-300, 1, ends=True)
+        self.solver = one_of("solver", solver, "em", "gradient")
+        self.n_boot, self.n_perm = replicates("n_boot", n_boot), replicates("n_perm", n_perm, 1)
+
+    def forward(self, data: Batch | Cohort, **arguments: Any) -> Result:
+        return super().forward(_summarised(data), **arguments)
+
+    def min_snps(self, data: Batch) -> int:
+        return LEAST_VALID
+
+    @property
+    def fits(self) -> int:
+        return 2 + self.n_boot + self.n_perm
+
+    @property
+    def footprint(self) -> int:
+        return max(self.n_boot, self.n_perm)
+
+    def prepare(self, data: Batch, plan: Plan, **inputs: Any) -> None:
+        if self.variance == "latent" and not (data.has("n_exposure") and data.has("n_outcome")):
+            raise ValueError("variance='latent' needs the sample sizes n_exposure and n_outcome.")
+
+    def screen(self, block: Block, job: Job, status: Tensor) -> Tensor:
+        status = Status.NO_EXPOSURE_EFFECT.where((block["beta_exposure"] == 0).all(1), status)
+        if self.variance == "latent":
+            status = Status.NO_SAMPLE_SIZE.where(~block.sized(), status)
+        return screen_ld(block, status)
+
+    def variants(self, block: Block) -> tuple[Variants, Tensor]:
+        return Variants.of(block, self.variance == "latent", self.rho, -NormalDist().inv_cdf(self.p_exposure / 2))
+
+    def selector(self, plan: Plan) -> Selector:
+        return Selector(NormalDist().inv_cdf(self.p_direct / 2) ** 2, self.solver, plan.eager())
+
+    def fit_block(self, block: Block, job: Job) -> Fit:
+        (variants, units), selector = self.variants(block), self.selector(job.plan)
+        unit = units[:, 1] / units[:, 0]
+        start = self.start / unit.detach()
+        first, second = selector.select(variants, start), selector.select(variants, variants.median())
+        restarted = first.size < LEAST_VALID
+        found = first.unless(restarted, second)
+        ambiguous = ~restarted & (second.size >= 2 * first.size)
+        fit, other = selector.regress(found, variants), selector.regress(second, variants)
+        spread, permutation = self._resample(selector, variants, start, fit, job.draws(block))
+
+        failed = (found.size < LEAST_VALID) | ~found.converged
+        status = Status.NOT_CONVERGED.where(~found.converged, torch.zeros_like(failed, dtype=torch.int8))
+        status = Status.AMBIGUOUS.where(ambiguous, Status.TOO_FEW_VALID.where(failed, status))
+        with torch.no_grad():
+            valid = selector.valid(found.slope, *variants.columns[:6]) > 0
+            direct = (variants.y - fit.estimate[:, None] * variants.x) * units[:, 1:]
+            direct_se = variants.sy * variance(fit.estimate[:, None], *variants.spread).sqrt() * units[:, 1:]
+            tests = _pleiotropy(direct, variants.x, block["mask"], "") | _pleiotropy(
+                direct, variants.x, valid, "valid_"
+            )
+        main = _row(fit, torch.fmax(fit.se.detach(), spread), unit) | {
+            "estimate_standardised": fit.estimate if self.variance == "latent" else torch.full_like(unit, math.nan),
+            "permutation_pvalue": permutation,
+            **tests,
+        }
+        flags = {"n_valid": found.size, "restarted": restarted.double(), "cycled": found.cycled.double()}
+        alternative = _row(other, other.se.detach(), unit) | {"n_valid": second.size}
+        absent = torch.full_like(status, Status.NOT_APPLICABLE).masked_fill(ambiguous, Status.AMBIGUOUS)
+        terms = {
+            "causal": blank(main, failed) | flags | {"status": status},
+            "alternative": blank(alternative, ~ambiguous) | {"status": absent},
+        }
+        return Fit(terms, variants=blank({"valid": valid, "direct_effect": direct, "direct_se": direct_se}, failed))
+
+    @torch.no_grad()
+    def _resample(
+        self, selector: Selector, variants: Variants, start: Tensor, fit: Regression, draws: Draws
+    ) -> tuple[Tensor, Tensor]:
+        """The sd of the whole procedure over bootstrap samples, and the permutation p-value."""
+
+        def refit(source: Tensor, draws: Draws) -> tuple[Tensor]:
+            sample = variants[source].resampled(draws)
+            found = selector.with_restart(sample, start[source])
+            selector.plan.advance(len(source))
+            return (selector.regress(found, sample).estimate.masked_fill(found.size < LEAST_VALID, math.nan),)
+
+        def permuted(source: Tensor, draws: Draws) -> tuple[Tensor]:
+            sample = variants[source].shuffled(draws)
+            found = selector.select(sample, start[source])
+            selector.plan.advance(len(source))
+            return (selector.regress(found, sample).log_p.masked_fill(found.size < LEAST_VALID, 0.0),)
+
+        # Small chunks, since each copies its data several times, and few problems are slow to finish.
+        width = 4 * variants.x.shape[1] if variants.correlation is None else variants.x.shape[1] ** 2
+        (estimates,) = replicate(refit, draws.fork("bootstrap"), self.n_boot, width, selector.plan)
+        (log_p,) = replicate(permuted, draws.fork("permutation"), self.n_perm, width, selector.plan)
+        as_small = (log_p <= fit.log_p[:, None] * (1 - 1e-9)).sum(1).double()
+        return mean_and_variance(estimates)[1].sqrt(), (1 + as_small) / (1 + self.n_perm if self.n_perm else math.nan)
+
+    def likelihood(self, data: Pairs | Cohort, temperature: float = 0.1) -> "LOVALikelihood":
+        """The smooth objective as a module with a slope for each pair. Lower its `temperature` as it trains."""
+        return LOVALikelihood(self, _summarised(data), between("temperature", temperature, 0, math.inf))
+
+    @staticmethod
+    def describe(rows: Mapping[Any, Row]) -> list[str]:
+        row = rows["causal"]
+        notes = [
+            f"{row['n_valid']:.0f} valid variants{', from the weighted median' * int(row['restarted'])}; naive se "
+            f"{number(row['se_naive'])}; permutation p = {number(row['permutation_pvalue'], 3)}.",
+            f"directional pleiotropy p = {probability(row, 'directional_')} and InSIDE p = "
+            f"{probability(row, 'inside_')}; among the valid, "
+            f"{probability(row, 'valid_directional_')} and {probability(row, 'valid_inside_')}.",
+        ]
+        return notes + ["the valid set cycled, and its largest state is reported."] * int(row["cycled"])
+
+
+class LOVALikelihood(Likelihood):
+    unit: Tensor
+    raw_slope: Tensor
+    method: LOVA
+
+    def __init__(self, method: LOVA, pairs: Batch, temperature: float) -> None:
+        super().__init__(method, pairs)
+        method.prepare(pairs, Plan.make(pairs.device))
+        block, self.temperature = whole(pairs), temperature
+        unit = typical(block["se_outcome"], block["mask"]) / typical(block["beta_exposure"], block["mask"])
+        self.register_buffer("unit", self.shaped(unit))
+        self.add_parameter("raw_slope", method.start / unit)
+
+    @property
+    def slope(self) -> Tensor:
+        return self.raw_slope * self.unit
+
+    def forward(self, data: Batch | Cohort) -> Tensor:
+        return super().forward(_summarised(data))
+
+    def log_likelihood(self, block: Block) -> Tensor:
+        variants, units = self.method.variants(block)
+        slope = self.flat(self.slope) * units[:, 0] / units[:, 1]
+        return self.method.selector(Plan.make(slope.device)).objective(slope, self.temperature, *variants.columns)
+
+
+def _summarised(data: Batch | Cohort) -> Batch:
+    """Regressing outcome − τ·exposure on a variant gives what its summary statistics and their correlation do."""
+    return data.to_pairs() if isinstance(data, Cohort) else data
+
+
+def _row(fit: Regression, se: Tensor, unit: Tensor) -> Columns:
+    naive = {"se_naive": (fit.se * unit).detach(), **p_columns(fit.log_p, "naive_")}
+    return t_term(fit.estimate * unit, se * unit.detach(), fit.df) | naive
+
+
+def _pleiotropy(direct: Tensor, x: Tensor, kept: Tensor, prefix: str) -> Columns:
+    """The t-test of the direct effects' mean, and Pearson's test against x, for the alleles that raise the exposure."""
+    kept = kept & (x != 0)
+    n, values = kept.sum(1).double(), torch.stack([direct * x.sign(), x.abs()]) * kept
+    means = values.sum(2) / n
+    u, x = (values - means[..., None]) * kept
+    spread = u.square().sum(1)
+    r = (u * x).sum(1) / (spread * x.square().sum(1)).sqrt()
+    return {
+        f"{prefix}direct_mean": means[0],
+        **p_columns(t_log_p(means[0] * (n * (n - 1) / spread).sqrt(), n - 1), f"{prefix}directional_"),
+        f"{prefix}inside_r": r,
+        **p_columns(t_log_p(r * ((n - 2) / (1 - r.square()).clamp(min=0)).sqrt(), n - 2), f"{prefix}inside_"),
+    }

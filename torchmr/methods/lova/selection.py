@@ -1,0 +1,145 @@
+"""Find LOVA's valid set: by EM, or by gradient ascent on a smooth version of its objective."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from torchmr.inference.execution import Plan
+from torchmr.inference.loop import iterate
+from torchmr.inference.tails import t_log_p
+from torchmr.methods.correlation import whiten
+from torchmr.methods.lova.variants import Variants
+
+LEAST_VALID = 3
+MAX_STEPS = 5000
+SAME = 1e-12
+# Any warmer, and the smooth objective would pass over the optima that EM stops at.
+TEMPERATURES = tuple(0.01 * 0.6**step for step in range(16))
+
+
+class Found(NamedTuple):
+    """A valid set, given by the slope that selects it."""
+
+    slope: Tensor
+    size: Tensor
+    cycled: Tensor
+    converged: Tensor
+
+    def unless(self, condition: Tensor, other: "Found") -> "Found":
+        return Found(*(torch.where(condition, theirs, own) for own, theirs in zip(self, other, strict=True)))
+
+
+class Regression(NamedTuple):
+    """The IVW fit to a valid set."""
+
+    estimate: Tensor
+    se: Tensor
+    df: Tensor
+
+    @property
+    def log_p(self) -> Tensor:
+        return t_log_p(self.estimate / self.se, self.df)
+
+
+class Walk(NamedTuple):
+    slope: Tensor
+    mark: Tensor  # an earlier slope; meeting it again is a cycle (Brent's method)
+    best: Tensor  # the slope with the largest valid set since then
+    size: Tensor
+    cycled: Tensor
+
+
+def variance(slope: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """Of u/sy, for slopes [problem, 1]."""
+    return torch.addcmul(a, torch.addcmul(c, b, slope, value=-0.5), slope, value=-2)
+
+
+@dataclass(frozen=True)
+class Selector:
+    limit: float  # the largest u²/var(u) of a valid variant
+    solver: str
+    plan: Plan
+
+    def valid(self, slope: Tensor, x: Tensor, y: Tensor, a: Tensor, b: Tensor, c: Tensor, count: Tensor) -> Tensor:
+        """The valid variants' counts."""
+        slope = slope[:, None]
+        return count * (torch.addcmul(y, x, slope, value=-1).square_() < variance(slope, a, b, c).mul_(self.limit))
+
+    def sums(self, slope: Tensor, *columns: Tensor) -> tuple[Tensor, ...]:
+        """The valid set's size, and its weighted Σx², Σxy and Σy²; generalised least squares with LD."""
+        with torch.no_grad():
+            counts = self.valid(slope, *columns[:6])
+        x, y = columns[:2]
+        if len(columns) == 6:
+            weighted = counts * x
+            return counts.sum(1), (weighted * x).sum(1), (weighted * y).sum(1), (counts * y).mul_(y).sum(1)
+        kept = counts > 0
+        identity = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
+        factor, _ = torch.linalg.cholesky_ex(torch.where(kept[:, None] & kept[..., None], columns[6], identity))
+        x, y = whiten(factor, x * counts.sqrt(), y * counts.sqrt())
+        return counts.sum(1), x.square().sum(1), (x * y).sum(1), y.square().sum(1)
+
+    def regress(self, found: Found, variants: Variants) -> Regression:
+        """Differentiable for the fixed valid set. Without enough valid variants, the numbers are stand-ins."""
+        size, xx, xy, yy = self.plan.evaluate(self.sums, found.slope, variants.columns)
+        xx, df = torch.where(size < LEAST_VALID, 1.0, xx), (size - 1).clamp(min=1)
+        estimate = xy / xx
+        return Regression(estimate, (((yy - estimate * xy) / df).clamp(min=1) / xx).sqrt(), df)
+
+    @torch.no_grad()
+    def select(self, variants: Variants, start: Tensor) -> Found:
+        """Run to the fixed point. In a cycle, take its largest valid set."""
+        columns = [column.detach() for column in variants.columns]
+        if self.solver == "gradient":
+            start = self._anneal(columns, start)
+        steps = 0
+
+        def step(state: Walk, rows: Tensor) -> tuple[Walk, Tensor]:
+            nonlocal steps
+            steps += 1
+            size, xx, xy, _ = self.plan.evaluate(self.sums, state.slope, columns, rows)
+            slope = torch.where(size > 0, xy / xx, state.slope)
+            fixed, returned = ((slope - other).abs() <= SAME * slope.abs() for other in (state.slope, state.mark))
+            better = fixed | (size > state.size)
+            best, size = torch.where(better, state.slope, state.best), torch.where(better, size, state.size)
+            done, mark = fixed | returned | slope.isnan(), state.mark
+            if steps & (steps - 1) == 0:
+                mark, size = slope, size.masked_fill(~done, -1.0)
+            return Walk(slope, mark, best, size, returned & ~fixed), done
+
+        state = Walk(start, start, start, torch.full_like(start, -1.0), torch.zeros_like(start, dtype=torch.bool))
+        finished, *found = iterate(step, state, MAX_STEPS, ["best", "size", "cycled"])
+        return Found._make([*found, finished])
+
+    def objective(self, slope: Tensor, temperature: float, *columns: Tensor) -> Tensor:
+        """Its gradient is the M step's, with a soft indicator of validity."""
+        x, y, a, b, c, count = columns[:6]
+        spread = variance(slope[:, None], a, b, c).detach()
+        margin = self.limit - (y - slope[:, None] * x).square() / spread
+        return (count * spread * softplus(margin, beta=1 / temperature)).sum(1)
+
+    def _anneal(self, columns: list[Tensor], start: Tensor) -> Tensor:
+        from torch.optim.sgd import SGD
+
+        slope = start.clone().requires_grad_()
+        optimiser = SGD([slope], lr=1.0, maximize=True)
+        for temperature in TEMPERATURES:
+            with torch.enable_grad():
+                (gradient,) = torch.autograd.grad(self.objective(slope, temperature, *columns).sum(), slope)
+            # Each problem's own learning rate is the inverse of its curvature.
+            information = (self.valid(slope, *columns[:6]) * columns[0].square()).sum(1)
+            slope.grad = torch.where(information > 0, gradient / (2 * information), 0.0)
+            optimiser.step()
+        return slope.detach()
+
+    def with_restart(self, variants: Variants, start: Tensor) -> Found:
+        """A strong effect leaves no variant valid at the start, and then the weighted median is tried."""
+        found = self.select(variants, start)
+        rows = (found.size < LEAST_VALID).nonzero()[:, 0]
+        part = variants[rows]
+        return Found(
+            *(own.index_copy(0, rows, new) for own, new in zip(found, self.select(part, part.median()), strict=True))
+        )

@@ -1,0 +1,1 @@
+"""How far invalid instruments could move an estimate. docs/sensitivity.md has the formulas."""
