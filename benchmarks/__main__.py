@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from benchmarks import bayes, ivw, lova, pcmr  # noqa: F401
+from benchmarks import bayes, classical, lova, pcmr  # noqa: F401
 from benchmarks.harness import WORKLOADS, Line
 
 parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
@@ -19,20 +19,20 @@ arguments = parser.parse_args()
 device = torch.device(arguments.device)
 
 if arguments.child:
-    met = True
-    for line in WORKLOADS[arguments.names[0]][0](device):
+    met, (measure, _, limit) = True, WORKLOADS[arguments.names[0]]
+    for line in measure(device):
         print(line, flush=True)
         met &= line.met
     if device.type == "cuda":
         memory = Line("  peak GPU memory", torch.cuda.max_memory_allocated() / 1e9, "GB")
     else:
         unit = 1 if sys.platform == "darwin" else 1024
-        memory = Line("  peak memory", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9, "GB", 2)
+        memory = Line("  peak memory", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9, "GB", limit)
     print(memory)
     sys.exit(not (met and memory.met))
 
 wanted = tuple(arguments.names or [""])
-chosen = [name for name, (_, devices) in WORKLOADS.items() if device.type in devices and name.startswith(wanted)]
+chosen = [name for name, (_, devices, _) in WORKLOADS.items() if device.type in devices and name.startswith(wanted)]
 if not chosen:
     parser.error(f"no such workload for {device.type}")
 hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{os.cpu_count()} CPU cores"

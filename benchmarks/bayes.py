@@ -61,7 +61,7 @@ def flowmr(device: torch.device) -> Iterator[Line]:
     yield rate("FLOW-MR, 12 simulated traits", mr.FlowMR(), mr.simulate.flowmr(traits=12, variants=300).data, None)
 
 
-@workload("cpu")
+@workload("cpu", memory=None)
 def peers_nuts(device: torch.device) -> Iterator[Line]:
     for label, model, data in (
         ("the int2MR example", mr.Int2MR("laplace"), example()),

@@ -31,14 +31,14 @@ class Line(NamedTuple):
 
 
 Workload = Callable[[torch.device], Iterator[Line]]
-WORKLOADS: dict[str, tuple[Workload, tuple[str, ...]]] = {}
+WORKLOADS: dict[str, tuple[Workload, tuple[str, ...], float | None]] = {}
 
 
-def workload(*devices: str) -> Callable[[Workload], Workload]:
-    """Register a workload under its function's name, for "cpu", "cuda" or both."""
+def workload(*devices: str, memory: float | None = 2) -> Callable[[Workload], Workload]:
+    """Register a workload under its function's name, for "cpu", "cuda" or both, with its limit in GB."""
 
     def register(function: Workload) -> Workload:
-        WORKLOADS[function.__name__.replace("_", "-")] = function, devices
+        WORKLOADS[function.__name__.replace("_", "-")] = function, devices, memory
         return function
 
     return register

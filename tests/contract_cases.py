@@ -72,6 +72,7 @@ class Case:
     kind: PairsKind = field(default_factory=PairsKind)
     random: bool = False  # whether the seed matters
     monte_carlo: bool = False  # whether promises hold only to Monte Carlo error
+    averaged: bool = False  # whether the estimate itself is a mean over replicates
     unit_free: bool = True  # False where the method's page names an exception
     tail_term: str | None = None  # the term whose p-value can underflow, if not the main one
 
@@ -81,6 +82,17 @@ CASES = {
     "ivw": Case("ivw"),
     "pcmr": Case("pcmr", {"n_boot": 40, "n_null": 6, "n_null_boot": 5}, {"n_boot": 0}, random=True, tail_term="single"),
     "weighted_median": Case("weighted_median", {"n_boot": 100}, random=True),
+    "egger": Case("egger"),
+    "simple_mode": Case("simple_mode", {"n_boot": 100}, random=True),
+    "weighted_mode": Case("weighted_mode", {"n_boot": 100}, random=True),
+    "divw": Case("divw"),
+    "raps": Case("raps"),
+    "conmix": Case("conmix"),
+    "cml": Case("cml", {"sample_size": 50_000}),
+    "cml-perturbed": Case("cml", {"sample_size": 50_000, "n_boot": 40}, {"n_boot": 0}, random=True, averaged=True),
+    "presso": Case("presso", {"n_boot": 100}, random=True),
+    "mv_ivw": Case("mv_ivw", kind=TraitsKind()),
+    "mv_egger": Case("mv_egger", kind=TraitsKind()),
     "lova": Case("lova", {"n_boot": 60, "n_perm": 30, "p_direct": 0.001}, {"n_boot": 0, "n_perm": 0}, random=True),
     "int2mr-laplace": Case("int2mr", LAPLACE, kind=GroupedKind()),
     "int2mr-hmc": Case("int2mr", {"target_ess": 100}, LAPLACE, GroupedKind(), random=True, monte_carlo=True),

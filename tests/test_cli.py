@@ -85,7 +85,7 @@ def test_out_holds_what_python_returns(run, table, suffix):
 
 def test_csv_on_standard_output_keeps_names_as_text(run, table):
     pd.read_csv(table).assign(outcome="=1+1").to_csv(table, index=False)
-    _, stdout, _ = run("fit", table, "--format", "csv")
+    _, stdout, _ = run("fit", table, "--method", "ivw", "--format", "csv")
     assert pd.read_csv(io.StringIO(stdout)).outcome.tolist() == ["'=1+1"] * 2
 
 

@@ -46,7 +46,7 @@ def test_three_variants_use_random_effects_as_twosamplemr_does():
 
 
 def test_one_variant_is_labelled_a_wald_ratio():
-    row = mr.fit(mr.Pairs([-0.5], [0.1], [0.2], [0.05])).iloc[0]
+    row = mr.fit(mr.Pairs([-0.5], [0.1], [0.2], [0.05]), "ivw").iloc[0]
     assert (row.estimator, row.status) == ("wald_ratio", "ok")
     assert (row.estimate, row.se) == pytest.approx((-0.4, 0.1))
     assert math.isnan(row.q)

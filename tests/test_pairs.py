@@ -85,17 +85,17 @@ def test_mismatched_inputs_are_named(change, message):
 def test_a_shuffled_ragged_table_gives_each_pairs_own_answer(sizes, seed):
     frame = frame_of(sizes, seed).sample(frac=1, random_state=seed)
     pairs = mr.Pairs.from_frame(frame)
-    table = mr.fit(pairs)
+    table = mr.fit(pairs, "ivw")
     assert table.exposure.tolist() == frame.exposure.unique().tolist()
     for row in table.itertuples():
         own = frame[frame.exposure == row.exposure]
         close(row.estimate, mr.IVW()(mr.Pairs(*(own[name] for name in EFFECTS))).estimate)
-    last = mr.fit(pairs[-1:])
+    last = mr.fit(pairs[-1:], "ivw")
     # Asking for a tensor pads the data, which must change nothing.
     assert pairs.mask.sum(1).tolist() == table.n_snps.tolist()
-    pd.testing.assert_frame_equal(mr.fit(pairs), table)
-    pd.testing.assert_frame_equal(mr.fit(pairs[-1:]), last)
-    pd.testing.assert_frame_equal(mr.fit(pairs.to_frame()), table)
+    pd.testing.assert_frame_equal(mr.fit(pairs, "ivw"), table)
+    pd.testing.assert_frame_equal(mr.fit(pairs[-1:], "ivw"), last)
+    pd.testing.assert_frame_equal(mr.fit(pairs.to_frame(), "ivw"), table)
 
 
 def test_one_long_pair_does_not_pad_the_others():
@@ -114,25 +114,25 @@ def test_a_grid_keeps_its_names_and_is_indexed_like_a_tensor():
     x, sx, *_ = random_effects(2, 1, 8)
     *_, y, sy = random_effects(1, 3, 8)
     grid = mr.Pairs(x, sx, y, sy, exposure=[["a"], ["b"]], outcome=["p", "q", "r"])
-    table = mr.fit(grid)
+    table = mr.fit(grid, "ivw")
     assert (table.exposure + table.outcome).tolist() == ["ap", "aq", "ar", "bp", "bq", "br"]
     assert grid.beta_exposure is x
-    pd.testing.assert_frame_equal(mr.fit(grid[1, 1:]), table[4:].reset_index(drop=True))
+    pd.testing.assert_frame_equal(mr.fit(grid[1, 1:], "ivw"), table[4:].reset_index(drop=True))
     pd.testing.assert_frame_equal(
-        mr.fit(mr.Pairs(x, sx, y, sy)[1, 1:]).iloc[:, :2], pd.DataFrame({"exposure": 1, "outcome": [1, 2]})
+        mr.fit(mr.Pairs(x, sx, y, sy)[1, 1:], "ivw").iloc[:, :2], pd.DataFrame({"exposure": 1, "outcome": [1, 2]})
     )
 
 
 def test_flat_lists_of_names_follow_their_own_input():
     x, sx, *_ = random_effects(3, 1, 8)
     *_, y, sy = random_effects(1, 3, 8)
-    table = mr.fit(mr.Pairs(x, sx, y, sy, exposure=list("abc"), outcome=list("pqr")))
+    table = mr.fit(mr.Pairs(x, sx, y, sy, exposure=list("abc"), outcome=list("pqr")), "ivw")
     assert (table.exposure + table.outcome).tolist() == [a + b for a in "abc" for b in "pqr"]
 
 
 def test_pairs_that_differ_only_in_their_mask_stay_apart_in_a_table():
     x, sx, y, sy = random_effects(20)
-    assert len(mr.fit(mr.Pairs(x, sx, y, sy, torch.stack([x > 0, x < 0])).to_frame())) == 2
+    assert len(mr.fit(mr.Pairs(x, sx, y, sy, torch.stack([x > 0, x < 0])).to_frame(), "ivw")) == 2
 
 
 def test_a_column_cannot_be_replaced_unnoticed():

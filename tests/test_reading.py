@@ -137,21 +137,21 @@ def test_unusable_rows_are_left_out_and_counted(tmp_path):
         "the variant's rows disagree": 2,
         "a copy of another row": 1,
     }
-    table = mr.fit(pairs)
+    table = mr.fit(pairs, "ivw")
     assert table[["n_snps", "n_dropped", "status"]].to_numpy().tolist() == [[3, 8, "ok"], [0, 1, "too_few_variants"]]
-    close(table.estimate[0], mr.fit(FRAME).estimate[0])
+    close(table.estimate[0], mr.fit(FRAME, "ivw").estimate[0])
 
 
 def test_a_row_commented_out_is_left_out(tmp_path):
     text = FRAME.iloc[:, 2:].to_csv(index=False).replace("rs2", "#rs2")
     assert read(tmp_path, text).rows.reasons == {"commented out with #": 1}
     assert read(tmp_path, text.replace("#rs2", "Total")).rows.reasons == {"a summary row": 1}
-    assert mr.fit(read(tmp_path, CLEAN.replace("NA", "bmi").replace("bmi", "#bmi", 1))).n_snps.tolist() == [2]
-    assert mr.fit(read(tmp_path, CLEAN.replace("NA", "# of children"))).n_snps.tolist() == [3]
+    assert mr.fit(read(tmp_path, CLEAN.replace("NA", "bmi").replace("bmi", "#bmi", 1)), "ivw").n_snps.tolist() == [2]
+    assert mr.fit(read(tmp_path, CLEAN.replace("NA", "# of children")), "ivw").n_snps.tolist() == [3]
 
 
 def test_variants_without_names_are_not_taken_for_copies():
-    assert mr.fit(FRAME.assign(snp=[".", ".", None])).n_snps[0] == 3
+    assert mr.fit(FRAME.assign(snp=[".", ".", None]), "ivw").n_snps[0] == 3
 
 
 def test_dropped_and_mr_keep_are_obeyed():
@@ -171,7 +171,7 @@ def test_twosamplemr_table():
     kept = frame[frame.mr_keep]
     wanted = mr.IVW()(mr.Pairs(*(kept[name.replace("_", ".")] for name in EFFECTS))).estimate
     for pairs in (mr.read_pairs(path), mr.Pairs.from_frame(frame)):
-        row = mr.fit(pairs).iloc[0]
+        row = mr.fit(pairs, "ivw").iloc[0]
         assert (row.exposure, row.outcome, row.n_snps, row.n_dropped) == ("TC", "AD", 84, 2)
         close(row.estimate, wanted)
         assert pairs.n_outcome[0, 0] == 63926
@@ -179,7 +179,7 @@ def test_twosamplemr_table():
 
 def test_twosamplemr_studies_that_share_a_name_stay_apart():
     frame = pd.concat([FRAME.assign(**{"id.exposure": study}) for study in ("a-1", "b-2")])
-    assert mr.fit(frame).exposure.tolist() == ["NA (a-1)", "NA (b-2)"]
+    assert mr.fit(frame, "ivw").exposure.tolist() == ["NA (a-1)", "NA (b-2)"]
 
 
 def test_a_table_that_was_not_harmonised_is_refused():

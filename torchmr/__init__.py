@@ -16,13 +16,24 @@ if TYPE_CHECKING:
     from torchmr.data.status import Status as Status
     from torchmr.data.table import TableError as TableError
     from torchmr.data.traits import Traits as Traits
+    from torchmr.methods import diagnostics as diagnostics
     from torchmr.methods.base import Method as Method
+    from torchmr.methods.cml import CML as CML
+    from torchmr.methods.conmix import ConMix as ConMix
+    from torchmr.methods.debiased import DebiasedIVW as DebiasedIVW
+    from torchmr.methods.egger import Egger as Egger
     from torchmr.methods.flowmr.method import FlowMR as FlowMR
     from torchmr.methods.int2mr.method import Int2MR as Int2MR
     from torchmr.methods.ivw import IVW as IVW
     from torchmr.methods.lova.method import LOVA as LOVA
     from torchmr.methods.median import WeightedMedian as WeightedMedian
+    from torchmr.methods.mode import SimpleMode as SimpleMode
+    from torchmr.methods.mode import WeightedMode as WeightedMode
+    from torchmr.methods.multivariable import MultivariableEgger as MultivariableEgger
+    from torchmr.methods.multivariable import MultivariableIVW as MultivariableIVW
     from torchmr.methods.pcmr.method import PCMR as PCMR
+    from torchmr.methods.presso import PRESSO as PRESSO
+    from torchmr.methods.raps import RAPS as RAPS
     from torchmr.methods.registry import METHODS as METHODS
     from torchmr.methods.registry import fit as fit
     from torchmr.methods.sensitivity.analysis import Sensitivity as Sensitivity
@@ -40,15 +51,36 @@ _HOMES = {
     "data.status": ("Status",),
     "data.table": ("TableError",),
     "methods.base": ("Method",),
-    "methods.registry": ("METHODS", "fit", "IVW", "PCMR", "Int2MR", "FlowMR", "LOVA", "TwoStage", "WeightedMedian"),
+    "methods.registry": (
+        "METHODS",
+        "fit",
+        "IVW",
+        "PCMR",
+        "Int2MR",
+        "FlowMR",
+        "LOVA",
+        "TwoStage",
+        "WeightedMedian",
+        "Egger",
+        "SimpleMode",
+        "WeightedMode",
+        "DebiasedIVW",
+        "RAPS",
+        "ConMix",
+        "CML",
+        "PRESSO",
+        "MultivariableIVW",
+        "MultivariableEgger",
+    ),
 }
-__all__ = ["simulate"]
+_MODULES = {"simulate": "torchmr.simulate", "diagnostics": "torchmr.methods.diagnostics"}
+__all__ = ["diagnostics", "simulate"]
 __all__ += [name for names in _HOMES.values() for name in names]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "simulate":
-        return importlib.import_module("torchmr.simulate")
+    if name in _MODULES:
+        return importlib.import_module(_MODULES[name])
     for home, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"torchmr.{home}"), name)

@@ -15,7 +15,7 @@ def fit(
     table: Path,
     /,
     *,
-    method: str = "ivw",
+    method: str | None = None,
     background: Path | None = None,
     proportion: Annotated[tuple[str, ...], Parameter(negative=(), consume_multiple=True, json_list=False)] = (),
     traits: str | None = None,
@@ -36,7 +36,7 @@ def fit(
         A CSV, TSV or Parquet file with beta_exposure, se_exposure, beta_outcome and se_outcome, or
         TwoSampleMR's harmonised table. Several traits or studies are beta_NAME and se_NAME.
     method
-        Methods, separated by commas, such as ivw,pcmr.
+        Methods, separated by commas, such as ivw,pcmr. By default IVW, Egger, the weighted median and both modes.
     background
         Random, LD-pruned variants of the same studies, in the same columns.
     proportion
@@ -62,11 +62,16 @@ def fit(
     """
     from torchmr.cli.reading import reader
     from torchmr.data.export import SEPARATORS, delimited, write_table
+    from torchmr.data.grouped import GroupedPairs
+    from torchmr.data.pairs import Pairs
     from torchmr.data.result import render, results_table
+    from torchmr.data.traits import Traits
     from torchmr.inference.execution import choose_device
-    from torchmr.methods.registry import fit_each, method_class
+    from torchmr.methods.registry import STANDARD, fit_each, method_class
 
-    classes = {cls.name: cls for cls in map(method_class, filter(str.strip, method.split(",")))}
+    standard = STANDARD[GroupedPairs if proportion else Traits if traits or stages else Pairs]
+    names = standard if method is None else filter(str.strip, method.split(","))
+    classes = {cls.name: cls for cls in map(method_class, names)}
     models = [classes[name](**options) for name, options in distribute(settings, classes).items()]
     check_outputs([out], [table, background, noise_corr], overwrite)
     choose_device(device)

@@ -165,6 +165,19 @@ class Batch:
             taken.rows = Rows(self.rows.sizes[flat.cpu()], self.rows.dropped[flat.cpu()])
         return taken
 
+    def without(self, pair: Tensor, slot: Tensor) -> Self:
+        """A copy with some variants masked, given by their pair's flat position and their place in it."""
+        mask, shape = self.column("mask"), (*self.batch_shape, self.lengths["snp"])
+        kept = (
+            torch.ones(shape, dtype=torch.bool, device=self.device)
+            if mask is None
+            else mask.expand(shape).contiguous().clone()
+        )
+        kept.view(-1, shape[-1])[pair, slot] = False
+        masked = copy.copy(self)
+        masked._columns = self._columns | {"mask": kept}
+        return masked
+
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Move to a device or convert to a floating type, with the arguments of `Tensor.to`."""
         moved = copy.copy(self)

@@ -26,6 +26,8 @@ class Status(IntEnum):
     TOO_FEW_PEOPLE = 15
     NO_TIPPING_POINT = 16
     NOT_APPLICABLE = 17
+    COLLINEAR = 18
+    WEAK_INSTRUMENTS = 19
 
     @property
     def label(self) -> str:
@@ -59,4 +61,6 @@ _MEANINGS = {
     Status.TOO_FEW_PEOPLE: "there are no more people with complete data than instruments and covariates",
     Status.NO_TIPPING_POINT: "no value of the parameter brings the estimate to 0",
     Status.NOT_APPLICABLE: "the pair has no such term, and the table no such row",
+    Status.COLLINEAR: "the exposure effects cannot be told apart from each other, or from an intercept",
+    Status.WEAK_INSTRUMENTS: "the exposure effects are no larger than their errors would make them",
 }

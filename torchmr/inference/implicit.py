@@ -1,5 +1,6 @@
 """Gradients of an optimum with respect to the data, by the implicit function theorem."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -62,3 +63,18 @@ class _Optimum(torch.autograd.Function):
         silent = (weights == 0).all(0)
         gradients = (g.masked_fill(silent.view(-1, *[1] * (g.ndim - 1)), 0.0) for g in join(parts))
         return None, None, None, None, *(next(gradients) if need else None for need in needed)
+
+
+def attach_root(equations: Callable[[Tensor], Tensor], theta: Vector, free: Tensor) -> Vector:
+    """A near root of estimating equations, after one exact Newton step that also carries its gradient.
+
+    `equations(theta)` has an entry for each parameter, and closes over the data. Parameters that are not `free` stay.
+    """
+    with torch.enable_grad():
+        point = theta.detach().requires_grad_()
+        rows = [torch.autograd.grad(entry.sum(), point, retain_graph=True)[0] for entry in equations(point)]
+    identity = torch.eye(len(theta), dtype=theta.dtype, device=theta.device)
+    jacobian = torch.where((free[:, None] & free).permute(2, 0, 1), torch.stack(rows).permute(2, 0, 1), identity)
+    inverse, failure = torch.linalg.inv_ex(jacobian)
+    inverse = torch.where(((failure == 0) & inverse.flatten(1).isfinite().all(1))[:, None, None], inverse, 0.0)
+    return theta - (inverse.permute(1, 2, 0) * torch.where(free, equations(theta), 0.0)).sum(1)

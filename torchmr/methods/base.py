@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -29,6 +29,7 @@ class Fit:
     details: Columns = field(default_factory=dict)  # per pair, and not in the table
     variants: Columns = field(default_factory=dict)  # [pair, snp, ...]
     chains: Mapping[int, Columns] = field(default_factory=dict)  # posterior draws, by flat position in the batch
+    left_out: Tensor | None = None  # how many usable variants the method itself could not use
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,14 @@ class Job:
     data: Batch  # for its names; the numbers come in blocks
     brief: bool = False
     shared: Any = None  # from `Method.prepare`
+    together: tuple["Method", ...] = ()  # the methods that get the same blocks
+    known: dict[str, Any] = field(default_factory=dict)  # what they have computed for the current one
+
+    def once(self, name: str, compute: Callable[[], Any]) -> Any:
+        """Work on the current block that the methods running together would each repeat."""
+        if name not in self.known:
+            self.known[name] = compute()
+        return self.known[name]
 
     def draws(self, block: Block) -> Draws:
         """Random numbers for each pair of a packed block.
@@ -61,6 +70,7 @@ class Method(nn.Module):
     result_type: ClassVar[type[Result]] = Result
     optional_terms: ClassVar[tuple[str, ...]] = ()  # which have a row in the table only where they have an estimate
     takes_cohort: ClassVar[bool] = False
+    shares_blocks: ClassVar[bool] = False  # whether `fit` may run it on the same blocks as others of its kind
     uses_ld: ClassVar[bool] = False
     # True for a closed form that takes clean blocks as they broadcast, and copes with too few variants.
     # Other methods get packed blocks of the pairs that passed `screen`, and must accept an empty one.
@@ -91,7 +101,7 @@ class Method(nn.Module):
         """
         from torchmr.methods.driver import run
 
-        return run(self, data, seed, device, compile, brief, inputs)
+        return run([self], data, seed, device, compile, brief, inputs)[0]
 
     def fit_block(self, block: Block, job: Job) -> Fit:
         raise NotImplementedError

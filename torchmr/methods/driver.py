@@ -1,7 +1,8 @@
 """Run a method over a batch, a block at a time, and put the answers back in the batch's order."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,26 +27,39 @@ class Part:
 
 
 def run(
-    method: Method,
+    methods: Sequence[Method],
     data: Batch,
-    seed: int,
-    device: str | torch.device | None,
-    compile: bool | None,
-    brief: bool,
-    inputs: Mapping[str, Any],
-) -> Result:
-    check_data(method, data)
-    seed = seed_number(seed)
-    for name in inputs:
-        if name not in method.inputs:
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    compile: bool | None = None,
+    brief: bool = False,
+    inputs: Mapping[str, Any] | None = None,
+) -> list[Result]:
+    """Run one method, or several that take the same kind of block, so that each block is made once."""
+    seed, inputs = seed_number(seed), inputs or {}
+    for method in methods:
+        check_data(method, data)
+        for name in set(inputs) - set(method.inputs):
             raise TypeError(f"{method.name} takes no {name!r} with its data. Options go to the constructor.")
-    plan = Plan.make(data.device if device is None else device, data.n_variants * method.fits, compile)
-    if method.broadcasts:
-        return _run(method, data, seed, plan, brief, inputs)
-    # Some solvers call autograd, which inference mode forbids. Leaving it turns gradients on.
-    recording = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(recording):
-        return _run(method, data, seed, plan, brief, inputs)
+    fits = sum(method.fits for method in methods)
+    plan = Plan.make(data.device if device is None else device, data.n_variants * fits, compile)
+    with ExitStack() as stack:
+        if not methods[0].broadcasts:
+            # Some solvers call autograd, which inference mode forbids. Leaving it turns gradients on.
+            recording = torch.is_grad_enabled()
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.set_grad_enabled(recording))
+        names, done = ", ".join(method.name for method in methods), 0
+        plan = stack.enter_context(plan.progress(names, data.batch_shape.numel() * max(1, fits)))
+        job = Job(plan, seed, data, brief, together=tuple(methods))
+        runs = [_Run(method, replace(job, shared=method.prepare(data, plan, **inputs))) for method in methods]
+        for block in _blocks(methods, data, plan):
+            job.known.clear()
+            for each in runs:
+                each.add(block)
+            done += block.index.numel() * max(1, fits)
+            plan.reach(done)
+        return [each.result({name: value is not None for name, value in inputs.items()}) for each in runs]
 
 
 def check_data(method: Method, data: Any) -> None:
@@ -60,54 +74,56 @@ def check_data(method: Method, data: Any) -> None:
         raise ValueError(f"{method.name} assumes independent variants. Clump them, and leave out ld.")
 
 
-def _run(method: Method, data: Batch, seed: int, plan: Plan, brief: bool, inputs: Mapping[str, Any]) -> Result:
-    counts, fits, variants = list[Part](), list[Part](), list[PerVariant]()
-    chains: dict[int, Columns] = {}
-    per_pair = max(1, method.fits)
-    with plan.progress(method.name, data.batch_shape.numel() * per_pair) as plan:
-        job, done = Job(plan, seed, data, brief, method.prepare(data, plan, **inputs)), 0
-        for block, status in _blocks(method, data, job):
-            found = {"n": block["n"], "n_dropped": block["n_dropped"], "status": status}
-            counts.append(_part(block, found, data))
-            done += block.index.numel() * per_pair
-            fitted = block if method.broadcasts else block.select((status == 0).nonzero()[:, 0])
-            if fitted.index.numel() or not fits:  # even with nothing to fit, the result has every column
-                fit = method.fit_block(fitted, job)
-                fits.append(_part(fitted, _named(fit), data))
-                chains |= {i: {k: deliver(k, v, data) for k, v in own.items()} for i, own in fit.chains.items()}
-                if fit.variants and not brief:
-                    variants.append(_per_variant(fitted, fit.variants, data))
-            plan.reach(done)
-    found, columns = _assemble(counts, data), _assemble(fits, data)
-    dropped = found["n_dropped"]
-    if data.rows is not None:
-        dropped = dropped + data.rows.dropped.to(data.device).view(data.batch_shape)
-    terms = {
-        term: _with_status({name: columns[f"{term}/{name}"] for name in names}, found["status"])
-        for term, names in fit.terms.items()
-    }
-    settings = {
-        **method.options,
-        "seed": seed,
-        "device": str(plan.device),
-        **{name: value is not None for name, value in inputs.items()},
-    }
-    details = {name: columns[name] for name in fit.details}
-    per_variant = _join(variants) if variants else None
-    return method.result_type(
-        method.name,
-        data,
-        found["n"],
-        dropped,
-        terms,
-        details,
-        per_variant,
-        method.words,
-        settings,
-        method.describe,
-        chains,
-        method.optional_terms,
-    )
+class _Run:
+    """One method's answers as its blocks come in."""
+
+    def __init__(self, method: Method, job: Job) -> None:
+        self.method, self.job = method, job
+        self.counts, self.fits, self.variants = list[Part](), list[Part](), list[PerVariant]()
+        self.chains: dict[int, Columns] = {}
+
+    def add(self, block: Block) -> None:
+        method, job, data, n = self.method, self.job, self.job.data, block["n"]
+        status = Status.TOO_FEW_VARIANTS.where(n < method.min_snps(data), torch.zeros_like(n, dtype=torch.int8))
+        status = method.screen(block, job, status)
+        self.counts.append(_part(block, {"n": n, "n_dropped": block["n_dropped"], "status": status}, data))
+        fitted = block if method.broadcasts or not status.any() else block.select((status == 0).nonzero()[:, 0])
+        if self.fits and not fitted.index.numel():  # but even with nothing to fit, the result has every column
+            return
+        fit = method.fit_block(fitted, job)
+        self.terms, self.details = {term: list(columns) for term, columns in fit.terms.items()}, list(fit.details)
+        self.fits.append(_part(fitted, _named(fit), data))
+        self.chains |= {i: {k: deliver(k, v, data) for k, v in own.items()} for i, own in fit.chains.items()}
+        if fit.variants and not job.brief:
+            self.variants.append(_per_variant(fitted, fit.variants, data))
+
+    def result(self, given: Mapping[str, bool]) -> Result:
+        method, job, data = self.method, self.job, self.job.data
+        found, columns = _assemble(self.counts, data), _assemble(self.fits, data)
+        n, dropped = found["n"], found["n_dropped"]
+        if "left out" in columns:
+            unused = columns["left out"].masked_fill(found["status"] != 0, 0)
+            n, dropped = n - unused, dropped + unused
+        if data.rows is not None:
+            dropped = dropped + data.rows.dropped.to(data.device).view(data.batch_shape)
+        terms = {
+            term: _with_status({name: columns[f"{term}/{name}"] for name in names}, found["status"])
+            for term, names in self.terms.items()
+        }
+        return method.result_type(
+            method.name,
+            data,
+            n,
+            dropped,
+            terms,
+            details={name: columns[name] for name in self.details},
+            per_variant=_join(self.variants) if self.variants else None,
+            words=method.words,
+            settings={**method.options, "seed": job.seed, "device": str(job.plan.device), **given},
+            notes=method.describe,
+            chains=self.chains,
+            optional_terms=method.optional_terms,
+        )
 
 
 def packed_blocks(data: Batch, plan: Plan, footprint: int, least_width: int, breadth: int = 1) -> Iterator[Block]:
@@ -121,21 +137,16 @@ def packed_blocks(data: Batch, plan: Plan, footprint: int, least_width: int, bre
             yield flat.select(rows).pack(max(width, least_width))
 
 
-def _blocks(method: Method, data: Batch, job: Job) -> Iterator[tuple[Block, Tensor]]:
-    plan, least = job.plan, method.min_snps(data)
-    blocks: Iterator[Block]
-    if method.broadcasts:
-        blocks = (raw.clean(plan.device) for raw in data.blocks(plan.stream, 1, expanded=data.has("ld")))
-    else:
-        blocks = packed_blocks(data, plan, method.footprint, least, method.breadth(data))
-    for block in blocks:
-        status = Status.TOO_FEW_VARIANTS.where(block["n"] < least, torch.zeros_like(block["n"], dtype=torch.int8))
-        yield block, method.screen(block, job, status)
+def _blocks(methods: Sequence[Method], data: Batch, plan: Plan) -> Iterator[Block]:
+    if methods[0].broadcasts:
+        return (raw.clean(plan.device) for raw in data.blocks(plan.stream, 1, expanded=data.has("ld")))
+    needs = [(method.footprint, method.min_snps(data), method.breadth(data)) for method in methods]
+    return packed_blocks(data, plan, *map(max, zip(*needs, strict=True)))
 
 
 def _named(fit: Fit) -> Columns:
     rows = {f"{term}/{name}": value for term, columns in fit.terms.items() for name, value in columns.items()}
-    return rows | fit.details
+    return rows | fit.details | ({} if fit.left_out is None else {"left out": fit.left_out})
 
 
 def deliver(name: str, value: Tensor, data: Batch) -> Tensor:

@@ -52,8 +52,7 @@ class IVW(Method):
     """
 
     name = "ivw"
-    broadcasts = True
-    uses_ld = True
+    broadcasts = shares_blocks = uses_ld = True
     words: ClassVar = {"estimator": ("wald_ratio", "fixed_effect", "random_effects")}
 
     def __init__(self, effects: Literal["random", "fixed"] = "random") -> None:
@@ -61,7 +60,7 @@ class IVW(Method):
         self.effects = one_of("effects", effects, "random", "fixed")
 
     def fit_block(self, block: Block, job: Job) -> Fit:
-        n, sums = block["n"], Sums.of(block)
+        n, sums = block["n"], job.once("sums", lambda: Sums.of(block))
         status = torch.zeros_like(n, dtype=torch.int8)
         if sums.valid is not None:
             status = Status.SINGULAR_LD.where(~sums.valid, status)

@@ -62,3 +62,14 @@ def typical(values: Tensor, mask: Tensor) -> Tensor:
     sizes = values.detach().abs()
     sizes = torch.nn.functional.pad(sizes.masked_fill(~mask | (sizes == 0), math.nan), (0, 1), value=math.nan)
     return sizes.nanmedian(-1).values.nan_to_num(1.0)
+
+
+def standardised(block: Block, units: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, ...]:
+    """x, sx, y and sy in units that make tolerances mean the same for all data, and then those two units.
+
+    Padding has no effects, an sx of 0 and an sy of 1.
+    """
+    (x, sx, y, sy), mask = block.pair(), block["mask"]
+    unit_x, unit_y = units or (typical(x, mask), typical(sy, mask))
+    by_x, by_y = mask / unit_x[:, None], mask / unit_y[:, None]
+    return x * by_x, sx * by_x, y * by_y, torch.where(mask, sy * by_y, 1.0), unit_x, unit_y

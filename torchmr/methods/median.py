@@ -29,6 +29,7 @@ class WeightedMedian(Method):
     """
 
     name = "weighted_median"
+    shares_blocks = True
 
     def __init__(self, weights: Literal["second_order", "first_order"] = "second_order", *, n_boot: int = 1000) -> None:
         super().__init__()

@@ -10,19 +10,55 @@ import torch
 
 from torchmr.data.batch import Batch
 from torchmr.data.cohort import Cohort
+from torchmr.data.grouped import GroupedPairs
+from torchmr.data.pairs import Pairs
 from torchmr.data.result import Result, results_table
 from torchmr.data.table import Table
+from torchmr.data.traits import Traits
 from torchmr.methods.base import Method
-from torchmr.methods.driver import check_data
+from torchmr.methods.cml import CML
+from torchmr.methods.conmix import ConMix
+from torchmr.methods.debiased import DebiasedIVW
+from torchmr.methods.driver import check_data, run
+from torchmr.methods.egger import Egger
 from torchmr.methods.flowmr.method import FlowMR
 from torchmr.methods.int2mr.method import Int2MR
 from torchmr.methods.ivw import IVW
 from torchmr.methods.lova.method import LOVA
 from torchmr.methods.median import WeightedMedian
+from torchmr.methods.mode import SimpleMode, WeightedMode
+from torchmr.methods.multivariable import MultivariableEgger, MultivariableIVW
 from torchmr.methods.pcmr.method import PCMR
+from torchmr.methods.presso import PRESSO
+from torchmr.methods.raps import RAPS
 from torchmr.methods.two_stage import TwoStage
 
-_CLASSES: tuple[type[Method], ...] = (IVW, WeightedMedian, PCMR, LOVA, Int2MR, FlowMR, TwoStage)
+_CLASSES: tuple[type[Method], ...] = (
+    IVW,
+    Egger,
+    WeightedMedian,
+    SimpleMode,
+    WeightedMode,
+    DebiasedIVW,
+    RAPS,
+    ConMix,
+    CML,
+    PRESSO,
+    PCMR,
+    LOVA,
+    Int2MR,
+    FlowMR,
+    MultivariableIVW,
+    MultivariableEgger,
+    TwoStage,
+)
+# What runs when no method is named. For pairs, these are TwoSampleMR's five.
+STANDARD: dict[type, tuple[str, ...]] = {
+    Pairs: ("ivw", "egger", "weighted_median", "simple_mode", "weighted_mode"),
+    Traits: ("mv_ivw", "mv_egger"),
+    GroupedPairs: ("int2mr",),
+    Cohort: ("tsls",),
+}
 METHODS = {method.name: method for method in _CLASSES}
 
 Choice = str | Method | type[Method]
@@ -37,7 +73,7 @@ def method_class(name: str) -> type[Method]:
 
 def fit(
     data: Source | Cohort,
-    methods: Choice | Iterable[Choice] = "ivw",
+    methods: Choice | Iterable[Choice] | None = None,
     *,
     seed: int = 0,
     device: str | torch.device | None = None,
@@ -51,19 +87,20 @@ def fit(
     data : Pairs, GroupedPairs, Traits, Cohort, DataFrame or path
         Methods for summary statistics get a cohort's own.
     methods : names or configured modules
-        For example `["ivw", mr.PCMR(clusters=3)]`.
+        For example `["ivw", mr.PCMR(clusters=3)]`. By default the standard set for the kind of data.
     seed, device, compile
         As in a method's own call.
     background : like `data`, optional
         Random variants of the same studies, for the methods that use them.
     """
+    methods = STANDARD.get(type(data), STANDARD[Pairs]) if methods is None else methods
     chosen = [methods] if isinstance(methods, str | Method | type) else methods
     models = [_as_method(choice) for choice in chosen]
     if isinstance(data, Cohort) and models and background is None:
         return results_table(fit_each(data, models, seed=seed, device=device, compile=compile))
-    loaded = _loaded(data, data_kind(models).from_table)
-    inputs = {} if background is None else {"background": _loaded(background, loaded.like)}
-    return results_table(fit_each(loaded, models, seed=seed, device=device, compile=compile, **inputs))
+    batch = loaded(data, data_kind(models).from_table)
+    inputs = {} if background is None else {"background": loaded(background, batch.like)}
+    return results_table(fit_each(batch, models, seed=seed, device=device, compile=compile, **inputs))
 
 
 def fit_each(data: Batch | Cohort, models: Sequence[Method], **arguments: Any) -> dict[str, Result]:
@@ -77,16 +114,21 @@ def fit_each(data: Batch | Cohort, models: Sequence[Method], **arguments: Any) -
     optional = {name for method in METHODS.values() for name in method.inputs} & set(arguments)
     for name in optional - {name for model in models for name in model.inputs}:
         warnings.warn(f"None of the chosen methods uses the {name}.", stacklevel=3)
-    results = {}
+    labelled = {}
     for model in models:
         # One method with two sets of options needs two names.
         options = model.extra_repr() if any(m.name == model.name and repr(m) != repr(model) for m in models) else ""
-        label = f"{model.name}({options})" if options else model.name
-        if label not in results:
-            with torch.no_grad():
-                given = {k: v for k, v in arguments.items() if k not in optional or k in model.inputs}
-                results[label] = model(data_for(model), brief=True, **given)
-    return results
+        labelled[f"{model.name}({options})" if options else model.name] = model
+    results: dict[str, Result] = {}
+    with torch.no_grad():
+        for label, model in labelled.items():
+            given, own = {k: v for k, v in arguments.items() if k not in optional or k in model.inputs}, data_for(model)
+            if model.shares_blocks and isinstance(own, Batch) and label not in results:
+                group = {k: m for k, m in labelled.items() if m.shares_blocks and m.broadcasts == model.broadcasts}
+                results |= zip(group, run(list(group.values()), own, brief=True, **given), strict=True)
+            elif label not in results:
+                results[label] = model(own, brief=True, **given)
+    return {label: results[label] for label in labelled}
 
 
 def _as_method(choice: Choice) -> Method:
@@ -110,7 +152,7 @@ def data_kind(models: Sequence[Method]) -> type[Batch]:
     return models[0].accepts
 
 
-def _loaded(source: Any, build: Callable[[Table], Batch]) -> Batch:
+def loaded(source: Any, build: Callable[[Table], Batch]) -> Batch:
     if isinstance(source, pd.DataFrame):
         return build(Table.from_frame(source))
     return build(Table.read(source)) if isinstance(source, str | PathLike) else source

@@ -1,7 +1,12 @@
 """Instrument strength with several exposures."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
+
+from torchmr.data.summary import Row, number
 
 REWEIGHTINGS = 10
 
@@ -28,3 +33,8 @@ def conditional_f(beta: Tensor, se: Tensor, mask: Tensor, noise_corr: Tensor | N
             target = moments.diagonal(dim1=1, dim2=2).mT * others
             contrasts = identity - torch.linalg.solve_ex(normal, target[..., None])[0][..., 0]
     return (weights * (contrasts @ beta).square()).sum(2) / (mask.sum(1, keepdim=True) - size + 1)
+
+
+def describe_strength(rows: Mapping[Any, Row]) -> str:
+    strengths = {row["exposure"]: row["conditional_f"] for row in rows.values()}
+    return f"conditional F: {', '.join(f'{trait} {number(value, 3)}' for trait, value in strengths.items())}."

@@ -12,7 +12,7 @@ from torchmr.data.block import Block
 from torchmr.data.options import between, one_of
 from torchmr.data.result import Term
 from torchmr.data.status import Status
-from torchmr.data.summary import Row, number
+from torchmr.data.summary import Row
 from torchmr.data.traits import Traits
 from torchmr.inference.execution import Plan
 from torchmr.methods.base import Columns, Fit, Job
@@ -23,7 +23,7 @@ from torchmr.methods.flowmr.network import Network
 from torchmr.methods.flowmr.posterior import Estimates, FlowPosterior
 from torchmr.methods.flowmr.priors import Priors, empirical_priors
 from torchmr.methods.flowmr.result import FlowResult
-from torchmr.methods.strength import conditional_f
+from torchmr.methods.strength import conditional_f, describe_strength
 
 MOST_ENUMERATED = 8  # traits; the cost doubles with each
 SAMPLED_FROM = 8  # from here, HMC is quicker when it samples the slab indicators
@@ -149,9 +149,7 @@ class FlowMR(Bayesian):
 
     @staticmethod
     def describe(rows: Mapping[Any, Row]) -> list[str]:
-        strengths = {row["exposure"]: row["conditional_f"] for row in rows.values()}
-        listed = ", ".join(f"{trait} {number(value, 3)}" for trait, value in strengths.items())
-        return [describe_inference(rows), f"conditional F: {listed}."]
+        return [describe_inference(rows), describe_strength(rows)]
 
 
 def _terms(network: Network, names: tuple[str, ...], summary: Summary, strength: Tensor) -> dict[Term, Columns]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchmr.data.block import Block
-from torchmr.methods.likelihood import typical
+from torchmr.methods.likelihood import standardised
 from torchmr.methods.pcmr.mixture import Variants
 
 
@@ -30,12 +30,8 @@ class Sample:
     def of(
         cls, block: Block, rho: Tensor, direct_start: Tensor, units: tuple[Tensor, Tensor] | None = None
     ) -> "Sample":
-        mask = block["mask"]
-        unit_x, unit_y = units or (typical(block[name], mask) for name in ("beta_exposure", "se_outcome"))
-        x, sx = (block[name] * mask / unit_x[:, None] for name in ("beta_exposure", "se_exposure"))
-        y = block["beta_outcome"] * mask / unit_y[:, None]
-        sy = torch.where(mask, block["se_outcome"] / unit_y[:, None], 1.0)
-        return cls(x, sx, y, sy, mask, rho, direct_start.detach() / unit_y.square(), unit_x, unit_y)
+        x, sx, y, sy, unit_x, unit_y = standardised(block, units)
+        return cls(x, sx, y, sy, block["mask"], rho, direct_start.detach() / unit_y.square(), unit_x, unit_y)
 
     def __getitem__(self, rows: Tensor) -> "Sample":
         return Sample(*(getattr(self, name)[rows] for name in self.__dataclass_fields__))

@@ -1,0 +1,50 @@
+"""The debiased IVW estimate."""
+
+import torch
+
+from torchmr.data.batch import Batch
+from torchmr.data.block import Block, dot
+from torchmr.data.options import one_of
+from torchmr.data.status import Status
+from torchmr.methods.base import Fit, Job, Method, blank, normal_term
+from torchmr.methods.ivw import Sums
+
+
+class DebiasedIVW(Method):
+    """IVW with the exposure effects' error taken out of its denominator, which removes weak-instrument bias.
+
+    It assumes separate samples, and variants that were not selected in the exposure's own study. It needs three
+    variants, and is reliable when `condition` is above 20. See docs/classical.md.
+
+    Parameters
+    ----------
+    overdispersion : bool
+        Allow for balanced pleiotropy in the standard error.
+    """
+
+    name = "divw"
+    broadcasts = shares_blocks = True
+
+    def __init__(self, overdispersion: bool = True) -> None:
+        super().__init__()
+        self.overdispersion = one_of("overdispersion", overdispersion, False, True)
+
+    def min_snps(self, data: Batch) -> int:
+        return 3
+
+    def fit_block(self, block: Block, job: Job) -> Fit:
+        (x, sx, _, sy), n, sums = block.pair(), block["n"].double(), job.once("sums", lambda: Sums.of(block))
+        weight, noise = block["used_outcome"] / sy.square(), block["used_exposure"] * sx.square()
+        signal = sums.xx - dot(noise, weight)
+        status = Status.NO_EXPOSURE_EFFECT.where(sums.xx == 0, torch.zeros_like(n, dtype=torch.int8))
+        status = Status.WEAK_INSTRUMENTS.where(signal <= 0, status)
+        signal = signal.masked_fill(status != 0, 1.0)
+        estimate, total = sums.xy / signal, dot(block["used_exposure"], weight).masked_fill(status != 0, 1.0)
+        tau2 = ((sums.yy - estimate * sums.xy - n) / total).clamp(min=0) * self.overdispersion
+        spread = tau2 * dot(x.square(), weight.square()) + estimate.square() * dot(
+            noise * (x.square() + noise), weight.square()
+        )
+        se = (sums.xx + spread).masked_fill(status != 0, 1.0).sqrt() / signal
+        condition = (dot((x / sx).square(), block["used_outcome"]) / n.clamp(min=1) - 1) * n.sqrt()
+        columns = normal_term(estimate, se) | {"tau2": tau2, "condition": condition}
+        return Fit({"causal": blank(columns, status != 0) | {"status": status}})
