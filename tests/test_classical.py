@@ -105,7 +105,7 @@ def test_modes(method):
         step = (np.ptp(ratios(pairs)[0]) + 6 * h) / 511
         close(result.estimate, values["beta"], atol=step)
         # A grid as coarse as the bandwidth inflates the peers' standard error; the next test shows that.
-        close(result.se, values["se"], rtol=0.2, atol=step if step > 0.5 * h else 0.1 * step)
+        assert (0.8 * values["se"] if step < 0.1 * h else 0) < result.se < 1.2 * values["se"]
         close(result.pvalue, 2 * stats.t.sf(abs(result.estimate / result.se), result.n_snps - 1), atol=0)
 
 
@@ -318,3 +318,10 @@ def test_the_standard_set_shares_its_work_and_changes_no_answer(monkeypatch):
         alone = mr.METHODS[method]()(pairs).to_frame()
         pd.testing.assert_frame_equal(rows[alone.columns].reset_index(drop=True), alone)
     assert mr.fit(mr.simulate.flowmr().data).method.unique().tolist() == ["mv_ivw", "mv_egger"]
+
+
+def test_the_default_set_with_ld_and_a_perfect_fit():
+    x, sx, y, sy = random_effects(8)
+    assert mr.fit(mr.Pairs(x, sx, y, sy, ld=torch.eye(8))).method.tolist() == ["ivw", "egger"]
+    perfect = mr.Pairs(x, sx, 2 * x, sy)
+    close(mr.PRESSO()(perfect).se, mr.IVW()(perfect).se)

@@ -65,7 +65,7 @@ def test_missing_values_are_handled_and_counted(monkeypatch):
     filled = np.where(np.isnan(genotypes), np.nanmean(genotypes[3:, 3]), genotypes)
     wanted = mr.TwoStage()(mr.Cohort(filled[3:], x[3:], y[3:], covariates[3:]))
     monkeypatch.setattr(cohort_module, "CHUNK", 333)
-    for coded in (genotypes, np.nan_to_num(genotypes, nan=-127).astype(np.int8), pd.DataFrame(genotypes)):
+    for coded in (genotypes, np.nan_to_num(genotypes, nan=-127).astype(np.int8), pd.DataFrame(genotypes).fillna(-9)):
         result = mr.TwoStage()(mr.Cohort(coded, x, y, covariates))
         assert (result.n_people, result.n_excluded, result.n_imputed) == (597, 3, 3)
         close([result.estimate, result.se], [wanted.estimate, wanted.se])
@@ -113,6 +113,7 @@ def test_statuses_and_the_far_tail():
     genotypes, x, y, *_ = people()
     for arguments, status in (
         ((genotypes[:6], x[:6], y[:6]), mr.Status.TOO_FEW_PEOPLE),
+        ((genotypes, x, 0 * y), mr.Status.NUMERICAL_FAILURE),
         ((0 * genotypes, x, y), mr.Status.TOO_FEW_VARIANTS),
         ((genotypes, 0 * x + 0.1, y), mr.Status.NO_EXPOSURE_EFFECT),
     ):
@@ -136,6 +137,7 @@ def test_fit_takes_a_cohort_and_passes_over_it_once(monkeypatch):
     [
         ({"outcome": np.ones(5)}, "same people"),
         ({"group": np.full(600, 2)}, "0 or 1"),
+        ({"genotypes": np.full((600, 2), 255, np.uint8)}, "hold 255"),
         ({"genotypes": np.ones(600)}, "person, snp"),
     ],
 )
@@ -181,3 +183,18 @@ def test_plink_trouble_is_named(plink):
     ):
         with pytest.raises(mr.TableError, match=message):
             mr.Cohort.from_plink(prefix, frame, "bmi", "sbp", **options)
+
+
+def test_correlated_variants_are_never_taken_for_independent_ones():
+    genotypes, x, y, *_ = people(5000)
+    copies = np.where(np.random.default_rng(1).random(genotypes.shape) < 0.9, genotypes, genotypes[::-1])
+    cohort = mr.Cohort(np.hstack([genotypes, copies]), x, y)
+    close(mr.fit(cohort, mr.IVW("fixed")).se[0], mr.fit(mr.Cohort(genotypes, x, y), mr.IVW("fixed")).se[0], rtol=0.02)
+    assert cohort.to_pairs().ld is not None
+    with pytest.raises(ValueError, match="independent variants"):
+        mr.fit(cohort, "weighted_median")
+
+
+def test_standardised_genotypes_are_not_taken_for_missing_ones():
+    genotypes, x, y, *_ = people()
+    close(mr.TwoStage()(mr.Cohort((genotypes - 0.6) / 0.65, x, y)).se, mr.TwoStage()(mr.Cohort(genotypes, x, y)).se)

@@ -69,7 +69,7 @@ def fit(
     from torchmr.inference.execution import choose_device
     from torchmr.methods.registry import STANDARD, fit_each, method_class
 
-    standard = STANDARD[GroupedPairs if proportion else Traits if traits or stages else Pairs]
+    standard = ("flowmr",) if stages else STANDARD[GroupedPairs if proportion else Traits if traits else Pairs]
     names = standard if method is None else filter(str.strip, method.split(","))
     classes = {cls.name: cls for cls in map(method_class, names)}
     models = [classes[name](**options) for name, options in distribute(settings, classes).items()]

@@ -55,7 +55,7 @@ def sensitivity(
     se_outcome
         Their outcome standard errors, for ivw.
     score_weights
-        The score's weights. By default 1.
+        The score's weights. By default it counts exposure-raising alleles.
     invalid
         Each instrument's multiple of --direct and --confounder, such as 1,0,1,0. By default 1.
     direct

@@ -53,6 +53,10 @@ def simulate(
     wanted = [f"background={BACKGROUND_VARIANTS}"] if background else []
     options = distribute([*wanted, *settings], {design: DESIGNS[design]}, ["n", "seed", "device"])[design]
     simulation = DESIGNS[design](pairs, seed=seed, **options)
+    if simulation.data.has("ld"):
+        raise ValueError("A table cannot hold an LD matrix, and would be read as independent variants. Use Python.")
+    if simulation.data.has("noise_corr") and background is None:
+        note("The table does not hold the studies' overlap. Write a --background to estimate it from.")
     for data, path in ((simulation.background, background), (simulation.data, out)):
         if data is not None and path is not None:
             write_table(_named(data), path)

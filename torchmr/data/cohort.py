@@ -15,6 +15,7 @@ from torchmr.data.pairs import Pairs
 
 CHUNK = 4_000_000  # elements of the people's data that are held as float64 at once
 MOST_VARIANTS = 10_000
+LINKED_R2, LINKED_Z = 0.01, 6.0
 COLLINEAR = 1e-10  # the share of a column's variance below which it counts as explained by the others
 
 
@@ -35,7 +36,7 @@ class Cohort:
     Parameters
     ----------
     genotypes : [..., person, snp]
-        Allele counts or dosages. NaN is missing, and so is a negative number in an integer array. They are not
+        Allele counts or dosages. NaN is missing, and so is a negative whole number among counts. They are not
         copied, and int8 takes an eighth of the memory of float64.
     exposure, outcome : [..., person]
     covariates : [..., person, covariate], optional
@@ -78,6 +79,7 @@ class Cohort:
         if covariates is not None and self.columns["covariates"].ndim == 1:
             self.columns["covariates"] = self.columns["covariates"][:, None]
         self.batch_shape = self._checked_shape()
+        self._missing_below = -0.5 if _are_counts(self.genotypes) else -math.inf
         snp = getattr(genotypes, "columns", None) if snp is None else snp
         self.names = {"snp": snp, "exposure": exposure_name, "outcome": outcome_name}
         self._known: dict[bool, tuple[Tensor, Design]] = {}
@@ -152,7 +154,7 @@ class Cohort:
         length = max(1, CHUNK // max(1, self.batch_shape.numel() * self.genotypes.shape[-1]))
         for i, part in enumerate(self.genotypes.split(length, -2)):
             run = slice(i * length, (i + 1) * length)
-            called = (part.isfinite() if part.is_floating_point() else part >= 0) & used[..., run, :]
+            called = part.isfinite() & (part > self._missing_below) & used[..., run, :]
             yield run, torch.where(called, part, 0).double(), called
 
     def _genotype_totals(self) -> tuple[Tensor, Tensor]:
@@ -191,10 +193,11 @@ class Cohort:
             self._known[interaction] = found
         return found
 
-    def to_pairs(self, ld: bool = False) -> Pairs:
-        """Each variant's regressions of both traits, with the covariates, and optionally the variants' LD.
+    def to_pairs(self, ld: bool | None = None) -> Pairs:
+        """Each variant's regressions of both traits, with the covariates, and the variants' LD if they have any.
 
         The two traits come from the same people, so the result carries their errors' correlation as `rho`.
+        By default `ld` is included when some r² exceeds both 0.01 and chance, so that it cannot be overlooked.
         """
         matrix, design = self.products()
         adjusted, _, rank = partial_out(matrix, design.covariates)
@@ -211,6 +214,9 @@ class Cohort:
         columns = (x.masked_fill(~usable, math.nan), (xx / gg / df).sqrt(), y, (yy / gg / df).sqrt())
         linkage = adjusted[..., design.instruments, design.instruments] / (gg[..., None] * gg[..., None, :]).sqrt()
         rho = (xy / (xx * yy).sqrt()).masked_fill(~usable, 0.0).clamp(-1 + 1e-6, 1 - 1e-6)
+        if ld is None:
+            between = linkage.detach().triu(1).square() * (usable[..., None] & usable[..., None, :])
+            ld = bool((between > (LINKED_Z**2 / n[..., None]).clamp(min=LINKED_R2)).any())
         pairs = Pairs(*columns, n_exposure=n, n_outcome=n, rho=rho, ld=linkage if ld else None, **self.names)
         return pairs.to(self.dtype)
 
@@ -235,6 +241,22 @@ def _centred(table: Tensor, used: Tensor) -> Tensor:
     means = table.sum(-2, keepdim=True) / used.sum(-2, keepdim=True).clamp(min=1)
     centred = (table - means) * used
     return centred * (centred.abs().sum(-2, keepdim=True) > 1e-13 * table.abs().sum(-2, keepdim=True))
+
+
+def _are_counts(genotypes: Tensor) -> bool:
+    """Whether these are counts or dosages, among which a negative number is a code, or else standardised values."""
+    outside, top = set[float](), 0.0
+    for part in genotypes.detach().split(max(1, CHUNK // max(1, genotypes[..., :1, :].numel())), -2):
+        values = part[((part < -0.01) | (part > 2.01)) & part.isfinite()].double()
+        if (values != values.round()).any():
+            return False
+        outside, top = outside | set(values.unique().tolist()), max(top, float((part > 1).any()))
+    if any(value > 0 for value in outside) or (-1 in outside and not top):
+        listed = ", ".join(f"{value:g}" for value in sorted(outside)[:5])
+        raise ValueError(
+            f"Genotypes must count alleles from 0 to 2, with NaN or -9 for missing, but these hold {listed}."
+        )
+    return True
 
 
 def _genotypes(values: Any, device: torch.device) -> Tensor:

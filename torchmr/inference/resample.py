@@ -9,6 +9,8 @@ from torch import Tensor
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan, join
 
+MOST_FAILED = 0.05  # the share of refits that may fail before the rest are no longer a fair sample
+
 Replicates = Float[Tensor, "*batch replicate"]
 
 

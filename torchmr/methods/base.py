@@ -71,7 +71,7 @@ class Method(nn.Module):
     optional_terms: ClassVar[tuple[str, ...]] = ()  # which have a row in the table only where they have an estimate
     takes_cohort: ClassVar[bool] = False
     shares_blocks: ClassVar[bool] = False  # whether `fit` may run it on the same blocks as others of its kind
-    uses_ld: ClassVar[bool] = False
+    uses_ld: bool = False
     # True for a closed form that takes clean blocks as they broadcast, and copes with too few variants.
     # Other methods get packed blocks of the pairs that passed `screen`, and must accept an empty one.
     broadcasts: ClassVar[bool] = False

@@ -37,9 +37,12 @@ class _Check(Method):
 
     name = "this diagnostic"
 
-    def __init__(self, check: Callable[[Block], tuple[Columns, Columns]], least: int, sized: bool) -> None:
+    def __init__(
+        self, check: Callable[[Block], tuple[Columns, Columns]], least: int, sized: bool, uses_ld: bool
+    ) -> None:
         super().__init__()
         self.check, self.least, self.sized = check, least, sized
+        self.uses_ld = uses_ld
 
     def min_snps(self, data: Batch) -> int:
         return self.least
@@ -58,7 +61,7 @@ def _run(data: Source, check: Callable[[Block], tuple[Columns, Columns]], least:
     pairs, sized = loaded(data, Pairs.from_table), options.pop("sized", False)
     if sized and not (pairs.has("n_exposure") and pairs.has("n_outcome")):
         raise ValueError("Steiger's test needs the sample sizes n_exposure and n_outcome.")
-    return _Check(check, least, sized)(pairs, **options)
+    return _Check(check, least, sized, options.pop("uses_ld", False))(pairs, **options)
 
 
 def _by_pair(result: Result) -> pd.DataFrame:
@@ -88,7 +91,7 @@ def strength(data: Source) -> pd.DataFrame:
         shares = {"i2_gx": i2_gx(x, sx, sy, used, used), "i2_gx_unweighted": i2_gx(x, sx, used, used, used)}
         return columns | {"n_weak": ((f < 10) * used).sum(1)} | blank(shares, block["n"] < 2), {}
 
-    return _by_pair(_run(data, check))
+    return _by_pair(_run(data, check, uses_ld=True))
 
 
 def single_variant(data: Source) -> pd.DataFrame:
@@ -99,7 +102,7 @@ def single_variant(data: Source) -> pd.DataFrame:
         columns = normal_term(ratios.ratio, ratios.first_order.sqrt()) | {"se_second_order": ratios.second_order.sqrt()}
         return {}, blank(columns, ~ratios.used) | {"f": (block["beta_exposure"] / block["se_exposure"]).square()}
 
-    return _run(data, check).to_variant_frame()
+    return _run(data, check, uses_ld=True).to_variant_frame()
 
 
 def leave_one_out(data: Source) -> pd.DataFrame:

@@ -136,4 +136,5 @@ def _regression(x: Tensor, y: Tensor, kept: Tensor) -> Columns:
     information = information.masked_fill(information == 0, 1.0)
     estimate = (x * y * kept).sum(1) / information
     q = ((y - estimate[:, None] * x).square() * kept).sum(1)
-    return t_term(estimate, (q / df / information).clamp(min=1e-300).sqrt(), df)
+    # A perfect fit would have no error at all, and keeps that of the weights.
+    return t_term(estimate, (torch.where(q > 1e-12, q / df, 1.0) / information).sqrt(), df)

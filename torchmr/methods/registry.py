@@ -93,7 +93,9 @@ def fit(
     background : like `data`, optional
         Random variants of the same studies, for the methods that use them.
     """
-    methods = STANDARD.get(type(data), STANDARD[Pairs]) if methods is None else methods
+    if methods is None:
+        linked = isinstance(data, Batch) and data.has("ld")
+        methods = [name for name in STANDARD.get(type(data), STANDARD[Pairs]) if METHODS[name].uses_ld or not linked]
     chosen = [methods] if isinstance(methods, str | Method | type) else methods
     models = [_as_method(choice) for choice in chosen]
     if isinstance(data, Cohort) and models and background is None:

@@ -99,6 +99,7 @@ class TwoStage(Method):
 
         status = Status.TOO_FEW_PEOPLE.where(spare < 1, torch.zeros_like(n, dtype=torch.int8))
         status = Status.NO_EXPOSURE_EFFECT.where(found < each, Status.TOO_FEW_VARIANTS.where(rank < each, status))
+        status = Status.NUMERICAL_FAILURE.where(squares <= COLLINEAR**2 * sizes[..., -1], status)
         strength = (
             explained.detach().diagonal(dim1=-2, dim2=-1) / matrix.detach().diagonal(dim1=-2, dim2=-1)[..., exposures]
         )

@@ -66,6 +66,11 @@ class PosteriorResult(Result):
                 found = from_draws(values) | ({"estimate": quantiles(values, (0.5,))[0]} if median else {})
                 for name, value in found.items():
                     columns[name][place] = value
+        exact = (columns["estimate"] == 0) & (columns["se"] == 0)  # such as a path that the stages rule out
+        columns |= {
+            "pvalue": columns["pvalue"].masked_fill(exact, 1.0),
+            "neg_log10_p": columns["neg_log10_p"].masked_fill(exact, 0.0),
+        }
         main = next(iter(self.terms.values()))
         own = {name: values.view(shape).to(main[name].dtype) for name, values in columns.items()}
         return replace(self, terms={term: own | {"status": self.status}}, details={}, notes=None)

@@ -18,7 +18,7 @@ from torchmr.data.status import Status
 from torchmr.data.summary import Row, number, probability
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan
-from torchmr.inference.resample import mean_and_variance, replicate
+from torchmr.inference.resample import MOST_FAILED, mean_and_variance, replicate
 from torchmr.inference.tails import t_log_p
 from torchmr.methods.base import Columns, Fit, Job, Method, blank, p_columns, t_term
 from torchmr.methods.correlation import screen_ld
@@ -114,11 +114,12 @@ class LOVA(Method):
         found = first.unless(restarted, second)
         ambiguous = ~restarted & (second.size >= 2 * first.size)
         fit, other = selector.regress(found, variants), selector.regress(second, variants)
-        spread, permutation = self._resample(selector, variants, start, fit, job.draws(block))
+        spread, unstable, permutation = self._resample(selector, variants, start, fit, job.draws(block))
 
         failed = (found.size < LEAST_VALID) | ~found.converged
         status = Status.NOT_CONVERGED.where(~found.converged, torch.zeros_like(failed, dtype=torch.int8))
-        status = Status.AMBIGUOUS.where(ambiguous, Status.TOO_FEW_VALID.where(failed, status))
+        status = Status.UNSTABLE_RESAMPLING.where(unstable, Status.TOO_FEW_VALID.where(failed, status))
+        status = Status.AMBIGUOUS.where(ambiguous, status)
         with torch.no_grad():
             valid = selector.valid(found.slope, *variants.columns[:6]) > 0
             direct = (variants.y - fit.estimate[:, None] * variants.x) * units[:, 1:]
@@ -126,7 +127,7 @@ class LOVA(Method):
             tests = _pleiotropy(direct, variants.x, block["mask"], "") | _pleiotropy(
                 direct, variants.x, valid, "valid_"
             )
-        main = _row(fit, torch.fmax(fit.se.detach(), spread), unit) | {
+        main = _row(fit, torch.fmax(fit.se.detach(), spread).masked_fill(unstable, math.nan), unit) | {
             "estimate_standardised": fit.estimate if self.variance == "latent" else torch.full_like(unit, math.nan),
             "permutation_pvalue": permutation,
             **tests,
@@ -143,14 +144,14 @@ class LOVA(Method):
     @torch.no_grad()
     def _resample(
         self, selector: Selector, variants: Variants, start: Tensor, fit: Regression, draws: Draws
-    ) -> tuple[Tensor, Tensor]:
-        """The sd of the whole procedure over bootstrap samples, and the permutation p-value."""
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The sd of the whole procedure over bootstrap samples, whether too many of them failed, and the permutation p-value."""
 
         def refit(source: Tensor, draws: Draws) -> tuple[Tensor]:
             sample = variants[source].resampled(draws)
             found = selector.with_restart(sample, start[source])
             selector.plan.advance(len(source))
-            return (selector.regress(found, sample).estimate.masked_fill(found.size < LEAST_VALID, math.nan),)
+            return (selector.regress(found, sample).estimate.masked_fill(found.size == 0, math.nan),)
 
         def permuted(source: Tensor, draws: Draws) -> tuple[Tensor]:
             sample = variants[source].shuffled(draws)
@@ -163,7 +164,12 @@ class LOVA(Method):
         (estimates,) = replicate(refit, draws.fork("bootstrap"), self.n_boot, width, selector.plan)
         (log_p,) = replicate(permuted, draws.fork("permutation"), self.n_perm, width, selector.plan)
         as_small = (log_p <= fit.log_p[:, None] * (1 - 1e-9)).sum(1).double()
-        return mean_and_variance(estimates)[1].sqrt(), (1 + as_small) / (1 + self.n_perm if self.n_perm else math.nan)
+        unstable = estimates.isnan().sum(1) > MOST_FAILED * self.n_boot
+        return (
+            mean_and_variance(estimates)[1].sqrt(),
+            unstable,
+            (1 + as_small) / (1 + self.n_perm if self.n_perm else math.nan),
+        )
 
     def likelihood(self, data: Pairs | Cohort, temperature: float = 0.1) -> "LOVALikelihood":
         """The smooth objective as a module with a slope for each pair. Lower its `temperature` as it trains."""

@@ -83,9 +83,9 @@ class Selector:
         return counts.sum(1), x.square().sum(1), (x * y).sum(1), y.square().sum(1)
 
     def regress(self, found: Found, variants: Variants) -> Regression:
-        """Differentiable for the fixed valid set. Without enough valid variants, the numbers are stand-ins."""
+        """Differentiable for the fixed valid set. Without any valid variants, the numbers are stand-ins."""
         size, xx, xy, yy = self.plan.evaluate(self.sums, found.slope, variants.columns)
-        xx, df = torch.where(size < LEAST_VALID, 1.0, xx), (size - 1).clamp(min=1)
+        xx, df = torch.where(size == 0, 1.0, xx), (size - 1).clamp(min=1)
         estimate = xy / xx
         return Regression(estimate, (((yy - estimate * xy) / df).clamp(min=1) / xx).sqrt(), df)
 
@@ -140,6 +140,6 @@ class Selector:
         found = self.select(variants, start)
         rows = (found.size < LEAST_VALID).nonzero()[:, 0]
         part = variants[rows]
-        return Found(
-            *(own.index_copy(0, rows, new) for own, new in zip(found, self.select(part, part.median()), strict=True))
-        )
+        second = self.select(part, part.median())
+        second = second.unless(second.size < found.size[rows], Found(*(own[rows] for own in found)))
+        return Found(*(own.index_copy(0, rows, new) for own, new in zip(found, second, strict=True)))

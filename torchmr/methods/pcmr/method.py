@@ -16,6 +16,7 @@ from torchmr.data.status import Status
 from torchmr.data.summary import Row
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan
+from torchmr.inference.resample import MOST_FAILED
 from torchmr.inference.solve import Solver
 from torchmr.methods.background import LEAST_VARIANTS
 from torchmr.methods.base import Fit, Job, Method, blank
@@ -29,8 +30,6 @@ from torchmr.methods.pcmr.likelihood import PCMRLikelihood
 from torchmr.methods.pcmr.mixture import Mixture
 from torchmr.methods.pcmr.pleiotropy import fit_degrees, null_separations
 from torchmr.methods.pcmr.sample import Sample
-
-MOST_FAILED = 0.05
 
 
 class PCMR(Method):

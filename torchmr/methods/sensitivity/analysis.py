@@ -122,6 +122,13 @@ class Sensitivity(nn.Module):
     ) -> Corrected:
         given = (confounder_exposure, confounder_outcome, direct, confounder)
         on_exposure, on_outcome, beta, gamma = (self._tensor(*each) for each in zip(PARAMETERS, given, strict=True))
+        try:
+            np.broadcast_shapes(self.batch_shape, *(value.shape for value in (on_exposure, on_outcome, beta, gamma)))
+        except ValueError:
+            raise ValueError(
+                f"The parameters must broadcast with each other and with the batch {list(self.batch_shape)}. For every "
+                "combination of several values, use grid."
+            ) from None
         stage, zero, by_direct, by_shared = self._parts(gamma, on_exposure)
         bias = ((beta * by_direct + on_outcome * gamma * by_shared) / stage).masked_fill(zero, math.nan)
         bias, estimate, low, high = torch.broadcast_tensors(bias, *(values - bias for values in self.observed))
@@ -173,7 +180,9 @@ class Sensitivity(nn.Module):
         direct, shared = self.tipping_direct(), self.tipping_confounder(**axes)
         columns = {"direct_estimate": direct.estimate, "direct_interval": direct.interval}
         columns |= {"confounder_estimate": shared.estimate, "confounder_interval": shared.interval}
-        if "confounder_outcome" not in values:
+        if set(values) == {"confounder_exposure"}:
+            raise ValueError("A confounder's tipping point also needs confounder_outcome, its effect on the outcome.")
+        if not values:
             return self._frame({}, dict(list(columns.items())[:2]) | {"status": direct.status})
         return self._frame(axes, columns | {"status": torch.where(direct.status == 0, shared.status, direct.status)})
 

@@ -56,7 +56,7 @@ class Instruments(NamedTuple):
             weights = _weights(1 / spread, None if ld is None else torch.linalg.inv(ld))
         else:
             weights = _weights((2 * spread * (1 - spread)).sqrt(), ld)
-        score = values.get("score_weights", torch.ones_like(effects)) if estimator == "score" else None
+        score = values.get("score_weights", effects.detach().sign()) if estimator == "score" else None
         return cls(effects, "measured_effect" in values, weights, ld is not None, score)
 
     @classmethod
