@@ -12,9 +12,10 @@ import torchmr as mr
 ALLOWED = {
     "data": set(),
     "inference": set(),
+    "gwas": {"data"},
     "methods": {"data", "inference"},
     "simulate": {"data", "inference"},
-    "cli": {"data", "inference", "methods", "simulate"},
+    "cli": {"gwas", "data", "inference", "methods", "simulate"},
 }
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
 

@@ -16,6 +16,11 @@ if TYPE_CHECKING:
     from torchmr.data.status import Status as Status
     from torchmr.data.table import TableError as TableError
     from torchmr.data.traits import Traits as Traits
+    from torchmr.gwas.clump import clump as clump
+    from torchmr.gwas.harmonise import harmonise as harmonise
+    from torchmr.gwas.prepare import prepare as prepare
+    from torchmr.gwas.read import read_gwas as read_gwas
+    from torchmr.gwas.reference import ld_matrix as ld_matrix
     from torchmr.methods import diagnostics as diagnostics
     from torchmr.methods.base import Method as Method
     from torchmr.methods.cml import CML as CML
@@ -44,6 +49,11 @@ _HOMES = {
     "data.correlation": ("overlap_correlation",),
     "data.cohort": ("Cohort",),
     "methods.sensitivity.analysis": ("Sensitivity",),
+    "gwas.read": ("read_gwas",),
+    "gwas.clump": ("clump",),
+    "gwas.harmonise": ("harmonise",),
+    "gwas.prepare": ("prepare",),
+    "gwas.reference": ("ld_matrix",),
     "data.grouped": ("GroupedPairs",),
     "data.traits": ("Traits",),
     "data.pairs": ("Pairs", "read_pairs"),

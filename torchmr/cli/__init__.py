@@ -1,5 +1,6 @@
 """The command line. It imports torch only once a command runs, so that help is quick."""
 
+import logging
 import os
 import sys
 import warnings
@@ -10,6 +11,7 @@ from cyclopts import App
 
 from torchmr import __version__
 from torchmr.cli.fit import fit
+from torchmr.cli.prepare import prepare
 from torchmr.cli.sensitivity import sensitivity
 from torchmr.cli.simulate import simulate
 
@@ -21,12 +23,16 @@ app = App(
     result_action="return_none",
 )
 app.command(fit)
+app.command(prepare)
 app.command(sensitivity)
 app.command(simulate)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. A wrong call or file gives a one-line message and the exit code 1."""
+    log, handler = logging.getLogger("torchmr"), logging.StreamHandler()
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
@@ -37,6 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except (ValueError, OSError) as error:
             print(f"torchmr: error: {error}", file=sys.stderr)
             return 1
+        finally:
+            log.removeHandler(handler)
     return 0
 
 

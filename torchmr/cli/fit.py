@@ -21,6 +21,7 @@ def fit(
     traits: str | None = None,
     stages: str | None = None,
     noise_corr: Path | None = None,
+    ld_matrix: Path | None = None,
     settings: Settings = (),
     seed: int = 0,
     device: str = "auto",
@@ -47,6 +48,8 @@ def fit(
         For flowmr: each trait's stage, such as 0,0,1,2. By default each trait is its own stage.
     noise_corr
         A table of the correlations of the studies' errors, with their names as its header.
+    ld_matrix
+        The signed correlations of the variants, as torchmr prepare writes them.
     settings
         A method's option, such as n_boot=0 or pcmr.clusters=3. May be repeated.
     seed
@@ -61,6 +64,7 @@ def fit(
         Replace the --out file if it exists.
     """
     from torchmr.cli.reading import reader
+    from torchmr.data.correlation import read_correlations
     from torchmr.data.export import SEPARATORS, delimited, write_table
     from torchmr.data.grouped import GroupedPairs
     from torchmr.data.pairs import Pairs
@@ -70,13 +74,15 @@ def fit(
     from torchmr.methods.registry import STANDARD, fit_each, method_class
 
     standard = ("flowmr",) if stages else STANDARD[GroupedPairs if proportion else Traits if traits else Pairs]
+    standard = tuple(name for name in standard if method_class(name).uses_ld or ld_matrix is None)
     names = standard if method is None else filter(str.strip, method.split(","))
     classes = {cls.name: cls for cls in map(method_class, names)}
     models = [classes[name](**options) for name, options in distribute(settings, classes).items()]
-    check_outputs([out], [table, background, noise_corr], overwrite)
+    check_outputs([out], [table, background, noise_corr, ld_matrix], overwrite)
     choose_device(device)
     read = reader(models, proportion, traits, stages, noise_corr)
     data = read(table, None)
+    data = data if ld_matrix is None else data.with_ld(read_correlations(ld_matrix))
     inputs = {} if background is None else {"background": read(background, data)}
 
     started = time.perf_counter()

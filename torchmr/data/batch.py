@@ -15,7 +15,7 @@ from torch import Tensor
 from torchmr.data.arrays import as_tensor, check_indexes, fit_labels, measure
 from torchmr.data.block import Axes, Block, size_groups
 from torchmr.data.labels import Labels
-from torchmr.data.table import Table
+from torchmr.data.table import Table, canonical
 
 CPU = torch.device("cpu")
 
@@ -177,6 +177,21 @@ class Batch:
         masked = copy.copy(self)
         masked._columns = self._columns | {"mask": kept}
         return masked
+
+    def with_ld(self, matrix: pd.DataFrame) -> Self:
+        """A copy with signed correlations from a matrix labelled by variant, such as `ld_matrix` gives."""
+        if "ld" not in self.AXES or "snp" not in self.labels:
+            raise ValueError(f"An LD matrix needs Pairs or GroupedPairs with variant names, not this {self!r}.")
+        self.column("mask")
+        codes, names = self.labels["snp"].codes, self.labels["snp"].names.map(canonical)
+        rows, columns = (axis.map(canonical).get_indexer(names)[codes] for axis in matrix.axes)
+        absent = ((rows < 0) | (columns < 0)) & (codes >= 0)
+        if absent.any():
+            raise ValueError(f"The LD matrix has no variant {self.labels['snp'].names[codes[absent][0]]}.")
+        linked = copy.copy(self)
+        values = matrix.to_numpy(float)[rows[..., None], columns[..., None, :]]
+        linked._columns = self._columns | {"ld": torch.from_numpy(values).to(self.device)}
+        return linked
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Move to a device or convert to a floating type, with the arguments of `Tensor.to`."""

@@ -51,7 +51,7 @@ _MEANINGS = {
     Status.BACKGROUND_TOO_SMALL: "the background has under 50 usable variants with a p above 0.5",
     Status.BACKGROUND_MISMATCH: "the background's standard errors are on another scale than the instruments'",
     Status.SINGULAR_LD: "the LD matrix of the variants used is not a positive definite correlation matrix",
-    Status.NUMERICAL_FAILURE: "the estimate is not a finite number, or the outcome has no variation to give it an error",
+    Status.NUMERICAL_FAILURE: "the estimate is not finite, or the outcome has no variation left",
     Status.BACKGROUND_FILTERED: "the background was filtered on several traits, which hides their correlation",
     Status.POOR_MIXING: "the chains disagree or have too few effective draws, so the numbers are unreliable",
     Status.DIVERGENT: "over 0.5% of the sampler's trajectories diverged, so the numbers may be biased",

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-MISSING = ("", ".", "-", "na", "nan", "n/a", "#n/a", "<na>", "null", "none")
+MISSING = ("", ".", "-", "na", "nan", "n/a", "#na", "#n/a", "<na>", "null", "none")
 TRUE, FALSE = ("true", "t", "yes", "1", "1.0"), ("false", "f", "no", "0", "0.0")
 NUMBER = r"(?i)^[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|inf|infinity)$"
 GROUPED = r"^[+-]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?$"  # 1,234 and 12,345.6
@@ -75,33 +75,38 @@ class Table:
         value = "" if pd.isna(column.iloc[row]) else str(column.iloc[row])[:60]
         return TableError(f"{self.source}, column {column.name}, {self._locate(row)}: {value!r} {problem}")
 
-    def numbers(self, name: str) -> np.ndarray:
-        """A column as float64, with NaN where a cell is missing."""
+    def numbers(self, name: str, whole: bool = False) -> np.ndarray:
+        """A column as float64, with NaN where a cell is missing. Sizes and `whole` numbers may have thousands marks."""
+        whole = whole or name.startswith("n_")
         cells = self.cells(name)
         if cells.dtype.kind in "fiu":
             return cells.to_numpy(np.float64, na_value=np.nan)
         import pyarrow as pa
 
-        text = cells.astype(pd.ArrowDtype(pa.large_string())) if cells.dtype == "str" else self._text(name)
+        text = (
+            cells.astype(pd.ArrowDtype(pa.large_string()))
+            if cells.dtype == "str" or (isinstance(cells.dtype, pd.ArrowDtype) and cells.dtype.kind == "U")
+            else self._text(name)
+        )
         try:
             return _to_float(text)
         except pa.ArrowInvalid:
             text = self._text(name).str.replace("−", "-")
-        if name.startswith("n_"):
+        if whole:
             text = text.str.replace("[ '\u00a0\u202f]", "", regex=True)  # thousands marks
         text = text.mask(text.str.lower().isin(MISSING))
-        plain = self._without_commas(name, text) if text.str.contains(",", regex=False).any() else text
+        plain = self._without_commas(name, text, whole) if text.str.contains(",", regex=False).any() else text
         wrong = (~plain.str.contains(NUMBER)).to_numpy(bool, na_value=False)
         if wrong.any():
             problem = "is not a number. Correct it, or leave the cell empty to leave the row out."
             raise self.error(name, int(wrong.argmax()), problem)
         return _to_float(plain)
 
-    def _without_commas(self, name: str, text: pd.Series) -> pd.Series:
+    def _without_commas(self, name: str, text: pd.Series, whole: bool) -> pd.Series:
         """Read commas as decimal marks, or as thousands marks in a sample size; refuse if it is unclear."""
         commas = text.str.contains(r"^[+-]?[\d,]*,[\d,]+", regex=True).to_numpy(bool, na_value=False)
         grouped = text[commas].str.contains(GROUPED).all()
-        if grouped and name.startswith("n_"):
+        if grouped and whole:
             return text.str.replace(",", "")
         if commas.any() and (grouped or text.str.contains(".", regex=False).any()):
             problem = "is ambiguous: its comma could mark decimals or thousands. Use a decimal point."

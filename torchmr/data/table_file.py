@@ -4,7 +4,8 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,9 +13,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+from isal import igzip, isal_zlib
 
 from torchmr.data.table import TableError, canonical
 
+PARQUET = (".parquet", ".pq")
 SEPARATORS = (",", "\t", ";", "|", " ")
 HEADER_WITHIN = 1_000  # lines
 LONGEST_LINE = 100_000  # characters
@@ -27,29 +30,46 @@ class Header(NamedTuple):
     names: list[str]
 
 
-def read_file(path: Path, expected: Sequence[str]) -> tuple[pd.DataFrame, str, Callable[[int], str]]:
+def read_file(path: Path, expected: Collection[str]) -> tuple[pd.DataFrame, str, Callable[[int], str]]:
     """The file's table, its name, and a function that says where a row is. A text file's cells stay text."""
+    with explained(path):
+        if path.suffix.lower() in PARQUET:
+            frame = pd.read_parquet(path)
+            frame = frame.reset_index([name for name in frame.index.names if name not in (None, *frame.columns)])
+            return frame, str(path), lambda row: f"row {row + 1}"
+        header = find_header(path, expected)
+        with open_bytes(path) as stream:
+            table = parse_rows(path, header, row_names(path, header), stream, skip=header.line)
+        frame = pd.DataFrame({i: pd.arrays.ArrowExtensionArray(cells) for i, cells in enumerate(table.columns)})
+        return frame.set_axis(table.column_names, axis=1), str(path), lambda row: _locate(path, header, row)
+
+
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    """Turn whatever goes wrong in reading a file into an error that names it and the cause."""
     if not path.is_file():
         raise FileNotFoundError(f"{path} is a folder, not a table." if path.is_dir() else f"There is no file {path}.")
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".rds", ".rdata", ".zip"):
         raise TableError(f"{path} is not a CSV, TSV or Parquet file. Save the table as CSV.")
     try:
-        if path.suffix.lower() in (".parquet", ".pq"):
-            frame = pd.read_parquet(path)
-            frame = frame.reset_index([name for name in frame.index.names if name not in (None, *frame.columns)])
-            return frame, str(path), lambda row: f"row {row + 1}"
-        header = _find_header(path, expected)
-        return _read_rows(path, header), str(path), lambda row: _locate(path, header, row)
+        yield
     except UnicodeDecodeError:
         raise TableError(
             f"{path} is not UTF-8 text. Save it as CSV UTF-8; name it .gz or .parquet if it is one of those."
         ) from None
-    except (OSError, pa.ArrowException, csv.Error) as error:
+    except EOFError:
+        raise TableError(f"{path} is cut short. Download it again.") from None
+    except (OSError, pa.ArrowException, csv.Error, isal_zlib.error) as error:  # type: ignore[misc]
         raise TableError(f"{path} cannot be read: {error}") from None
 
 
-def _lines(path: Path) -> Iterator[str]:
-    with io.TextIOWrapper(pa.input_stream(path, buffer_size=1 << 16), encoding="utf-8-sig") as stream:
+def open_bytes(path: Path) -> Any:
+    # isal inflates three times as fast as zlib.
+    return igzip.open(path) if path.suffix.lower() in (".gz", ".bgz") else pa.input_stream(path, buffer_size=1 << 16)
+
+
+def lines(path: Path) -> Iterator[str]:
+    with io.TextIOWrapper(open_bytes(path), encoding="utf-8-sig") as stream:
         for number, line in enumerate(iter(lambda: stream.readline(LONGEST_LINE + 1), ""), start=1):
             if len(line) > LONGEST_LINE:
                 raise TableError(f"{path}, line {number}: the line is longer than {LONGEST_LINE:,} characters.")
@@ -60,10 +80,14 @@ def _split(line: str, separator: str) -> list[str]:
     return next(csv.reader([line.strip() if separator == " " else line], delimiter=separator, skipinitialspace=True))
 
 
-def _find_header(path: Path, expected: Sequence[str]) -> Header:
+def find_header(path: Path, expected: Collection[str]) -> Header:
     """The first line that names the most effect columns; failing that, the first with the most cells."""
     best, best_score = None, (0, 0)
-    for number, line in enumerate(itertools.islice(_lines(path), HEADER_WITHIN), start=1):
+    # A VCF's notes can run to thousands of lines.
+    numbered = (
+        entry for entry in enumerate(itertools.islice(lines(path), 100 * HEADER_WITHIN), 1) if entry[1][:2] != "##"
+    )
+    for number, line in itertools.islice(numbered, HEADER_WITHIN):
         for separator in SEPARATORS if line.strip(FILLER) else ():
             names = _split(line, separator)
             effects = sum(re.fullmatch(r"(beta|se)_[^,;|]+", canonical(name)) is not None for name in names)
@@ -72,6 +96,8 @@ def _find_header(path: Path, expected: Sequence[str]) -> Header:
             score = (effects, not line.startswith("#")) if effects else (0, len(names) * (separator != " "))
             if best is None or score > best_score:
                 best, best_score = Header(number, separator, names), score
+        if best is not None and best_score[0] >= 4 and number > best.line + 20:
+            break
     if best is None:
         raise TableError(f"{path} is empty.")
     return best._replace(names=[best.names[0].lstrip("# "), *best.names[1:]])
@@ -79,8 +105,8 @@ def _find_header(path: Path, expected: Sequence[str]) -> Header:
 
 def _records(path: Path, header: Header) -> Iterator[tuple[int, list[str]]]:
     """The line number and cells of each row, one at a time: for the first rows, and to explain errors."""
-    lines = itertools.islice(_lines(path), header.line, None)
-    stripped = (line.strip() for line in lines) if header.separator == " " else lines
+    rest = itertools.islice(lines(path), header.line, None)
+    stripped = (line.strip() for line in rest) if header.separator == " " else rest
     reader = csv.reader(stripped, delimiter=header.separator, skipinitialspace=True)
     for cells in reader:
         if not _is_filler(header.separator.join(cells), len(cells) == len(header.names)):
@@ -91,32 +117,44 @@ def _is_filler(text: str, lines_up: bool) -> bool:
     return not text.strip(FILLER) or (text.startswith("#") and not lines_up)
 
 
-def _read_rows(path: Path, header: Header) -> pd.DataFrame:
-    names = header.names
-    first = [cells for _, cells in itertools.islice(_records(path, header), 100)]
+def row_names(path: Path, header: Header) -> list[str]:
+    """A name for each cell of a row."""
+    names, first = header.names, [cells for _, cells in itertools.islice(_records(path, header), 100)]
     if not first:
         raise TableError(f"{path} has a header but no rows.")
     if all(len(cells) == len(names) + 1 for cells in first):
         # Either each row ends with a separator, or R wrote row names and gave them no heading.
-        trailing = not any(cells[-1].strip() for cells in first)
-        names = [*names, ""] if trailing else ["", *names]
-    source: Any = pa.input_stream(path)
-    if header.separator == " ":
-        aligned = re.compile(r'("[^"]*")| +')
-        lines = (aligned.sub(lambda found: found[1] or " ", line.strip()) for line in _lines(path))
-        source = io.BytesIO("\n".join(lines).encode())
-    keys = [str(place) for place in range(len(names))]
+        return ["", *names] if any(cells[-1].strip() for cells in first) else [*names, ""]
+    return names
+
+
+def parse_rows(
+    path: Path, header: Header, names: list[str], source: Any, taken: list[str] | None = None, skip: int = 0
+) -> pa.Table:
+    """The rows in a stream of bytes as text, in all the columns or those `taken`. Empty rows are left out."""
+    data = source.read()
+    if header.separator == " " and any(mark in data for mark in (b"  ", b"\n ", b" \n", b" \r")) | data.startswith(
+        b" "
+    ):
+        aligned = re.compile(rb'("[^"]*")| +')
+        data = b"\n".join(
+            aligned.sub(lambda found: found[1] or b" ", line.strip()) if b'"' in line else b" ".join(line.split())
+            for line in data.splitlines()
+        )
+    keys, quoted = [str(place) for place in range(len(names))], b'"' in data
+    kept = keys if taken is None or quoted else [str(names.index(name)) for name in taken]
     try:
         table = pyarrow.csv.read_csv(
-            source,
-            pyarrow.csv.ReadOptions(skip_rows=header.line, column_names=keys),
+            pa.BufferReader(data),
+            pyarrow.csv.ReadOptions(skip_rows=skip, column_names=keys),
             pyarrow.csv.ParseOptions(
                 delimiter=header.separator,
-                newlines_in_values=True,
+                quote_char=quoted and '"',
+                newlines_in_values=quoted,
                 invalid_row_handler=lambda row: "skip" if _is_filler(row.text, False) else "error",
             ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.large_string())),
-        )
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(kept, pa.large_string()), include_columns=kept),
+        ).rename_columns([names[int(key)] for key in kept])
     except pa.ArrowInvalid:
         for line, cells in _records(path, header):
             if len(cells) != len(names):
@@ -125,12 +163,13 @@ def _read_rows(path: Path, header: Header) -> pd.DataFrame:
                     "may be cut short, or have a note or an unquoted separator in that row."
                 ) from None
         raise
-    frame = table.to_pandas(types_mapper=pd.ArrowDtype).set_axis(names, axis=1)
-    _check_quotes(path, header, table)
-    filled = frame.iloc[:, 0].str.strip() != ""
-    if filled.all():
-        return frame
-    return frame[pd.concat([cells.str.strip() != "" for _, cells in frame.items()], axis=1).any(axis=1)]
+    if quoted:
+        _check_quotes(path, header, table)
+    blank = pc.equal(pc.ascii_trim_whitespace(table.column(0)), "")
+    for cells in table.columns[1:] if pc.any(blank).as_py() else ():
+        blank = pc.and_(blank, pc.equal(pc.ascii_trim_whitespace(cells), ""))
+    table = table.filter(pc.invert(blank)) if pc.any(blank).as_py() else table
+    return table if taken is None else table.select(taken)
 
 
 def _check_quotes(path: Path, header: Header, table: pa.Table) -> None:

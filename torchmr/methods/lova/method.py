@@ -145,7 +145,7 @@ class LOVA(Method):
     def _resample(
         self, selector: Selector, variants: Variants, start: Tensor, fit: Regression, draws: Draws
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The sd of the whole procedure over bootstrap samples, whether too many of them failed, and the permutation p-value."""
+        """The procedure's sd over bootstrap samples, whether too many failed, and the permutation p-value."""
 
         def refit(source: Tensor, draws: Draws) -> tuple[Tensor]:
             sample = variants[source].resampled(draws)

@@ -1,0 +1,1 @@
+"""From GWAS files to harmonised instruments: read, check, clump, find proxies, harmonise and cache."""

@@ -1,0 +1,170 @@
+"""`clump`."""
+
+import math
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from torchmr.data.options import between, one_of
+from torchmr.gwas.alleles import match
+from torchmr.gwas.linkage import bit_planes, haplotype_r
+from torchmr.gwas.panel import Panel
+from torchmr.gwas.values import p_of_z
+from torchmr.gwas.variants import completed, frequencies_inverted, mark, mark_repeats, records
+
+NOT_IN_PANEL, IN_LD, TOO_NEAR = "not in the panel", "in LD with a stronger variant", "near a stronger variant"
+READ_TOGETHER = 20_000_000  # genotypes
+
+
+def clump(
+    gwas: pd.DataFrame | Sequence[pd.DataFrame],
+    panel: str | os.PathLike[str] | Panel,
+    p: float = 5e-8,
+    r2: float = 0.001,
+    kb: float = 10_000,
+    *,
+    keep_dropped: bool = False,
+    missing: Literal["drop", "distance"] = "drop",
+) -> pd.DataFrame:
+    """The index variants, strongest first, as PLINK 1.9's --clump chooses them.
+
+    Parameters
+    ----------
+    gwas : table, or several
+        Several are selected jointly, by their smallest p times their number. A table with a `trait` column is
+        clumped trait by trait.
+    panel
+        PLINK bed or pgen files: a prefix, or for one file per chromosome a folder or a pattern with {chrom}.
+    p, r2, kb
+        A candidate has a p up to this. It is dropped for a stronger variant closer than `kb` with at least this r².
+    keep_dropped : bool
+        Return every candidate, with its reason in `dropped` and the stronger variant in `index_snp`.
+    missing : "drop" or "distance"
+        For variants that the panel lacks: drop them, or take them to be in LD with all others within `kb`.
+    """
+    limit = -math.log10(between("p", p, 1e-320, 1, ends=True))
+    between("r2", r2, 0, 1, ends=True)
+    window, panel = 1000 * between("kb", kb, 0, math.inf), Panel.open(panel)
+    table = _candidates([gwas] if isinstance(gwas, pd.DataFrame) else list(gwas), limit)
+    mark_repeats(table)
+    rows = panel.locate(table)
+    absent, chrom, pos = rows < 0, panel.chrom[rows], panel.pos[rows].astype(float)
+    if absent.any():
+        chrom[absent] = pd.Index(panel.variants["chrom"].unique()).get_indexer(pd.Index(table["chrom"][absent]))
+        pos[absent] = table["pos"][absent].to_numpy(float, na_value=np.nan)
+        # A distance means nothing between two builds.
+        moved = np.abs(table["pos"].to_numpy(float, na_value=np.nan) - pos)[~absent] > 0
+        placed = (chrom >= 0) & np.isfinite(pos) & (moved.sum() <= len(moved) / 2)
+        mark(table, absent & ~(placed & (missing == "distance")), NOT_IN_PANEL)
+    one_of("missing", missing, "drop", "distance")
+    if len(table) and absent.all() and not table["dropped"].isna().any():
+        raise ValueError(
+            f"None of the {len(table)} candidates is in the panel {panel.name}. Check its variants and build."
+        )
+
+    planes = panel_planes(panel, rows)
+    traits = pd.factorize(table["trait"])[0] if "trait" in table else np.zeros(len(table), dtype=int)
+    leader = leaders(
+        planes, traits * (len(panel.chrom) + 1) + chrom, pos, table["dropped"].isna().to_numpy(), absent, r2, window
+    )
+    followers = (leader >= 0) & (leader != np.arange(len(table)))
+    mark(table, followers & (absent | absent[leader]), TOO_NEAR)
+    mark(table, followers, IN_LD)
+    _warn_of_lost_leads(table, chrom, pos, window)
+    _check_frequencies(table, panel, rows, planes)
+    if keep_dropped:
+        table["index_snp"] = table["snp"].take(leader).where(followers).array
+        return table
+    return table[table["dropped"].isna()].drop(columns="dropped").reset_index(drop=True)
+
+
+@np.errstate(all="ignore")
+def _candidates(studies: list[pd.DataFrame], limit: float) -> pd.DataFrame:
+    """The rows that pass, strongest first. Ties go by |z|, and then by position and id, whatever the rows' order."""
+    parts = []
+    for study in studies:
+        if not isinstance(study, pd.DataFrame) or not ("neg_log10_p" in study or {"beta", "se"} <= set(study.columns)):
+            raise ValueError("Clumping needs a table from read_gwas, with neg_log10_p or with beta and se, to rank by.")
+        if "neg_log10_p" not in study:
+            warnings.warn("There is no neg_log10_p column, so variants are ranked by beta/se.", stacklevel=4)
+            study = study.assign(neg_log10_p=p_of_z((study["beta"] / study["se"]).to_numpy(float)))
+        passing = study["neg_log10_p"].to_numpy(float) - math.log10(len(studies)) >= limit
+        parts.append(completed(study[passing], "The GWAS", ()))
+    table = (
+        parts[0] if len(parts) == 1 else pd.concat(parts, keys=range(len(parts)), names=["study"]).reset_index(level=0)
+    )
+    z, places = np.abs(table["beta"].to_numpy() / table["se"].to_numpy()), table["pos"].to_numpy(float, na_value=0)
+    table = table.take(
+        np.lexsort((table["snp"].to_numpy(str, na_value=""), places, -z, -table["neg_log10_p"].to_numpy()))
+    )
+    if len(parts) > 1:
+        table = table[table["study"] == table.groupby("snp")["study"].transform("first")].drop(
+            columns="trait", errors="ignore"
+        )
+        table = table.assign(neg_log10_p=table["neg_log10_p"] - math.log10(len(parts)))
+    return table.reset_index(drop=True)
+
+
+def panel_planes(panel: Panel, rows: np.ndarray) -> np.ndarray:
+    runs = np.array_split(rows.clip(min=0), 1 + len(rows) * len(panel.founders[0]) // READ_TOGETHER)
+    return np.concatenate([bit_planes(panel.genotypes(run)) for run in runs])
+
+
+def leaders(
+    planes: np.ndarray,
+    group: np.ndarray,
+    pos: np.ndarray,
+    open_: np.ndarray,
+    absent: np.ndarray,
+    r2: float,
+    window: float,
+) -> np.ndarray:
+    """For variants in order of strength, the index variant that takes each: maybe itself; -1 if not `open_`."""
+    leader, along = np.full(len(pos), -1), np.flatnonzero(open_)
+    place = np.where(open_, pd.factorize(group)[0] * 2.0**34 + pos, 0)
+    along, window = along[np.argsort(place[along], kind="stable")], min(window, 2.0**32)
+    lows, highs = (
+        np.searchsorted(place[along], place - window, side="right"),
+        np.searchsorted(place[along], place + window),
+    )
+    for variant in np.flatnonzero(open_).tolist():
+        if leader[variant] < 0:
+            leader[variant] = variant
+            near = along[lows[variant] : highs[variant]]
+            near = near[leader[near] < 0]
+            if len(near):
+                linked = haplotype_r(planes[variant], planes[near]) ** 2 >= r2 * (1 - 1e-12)
+                leader[near[linked | absent[near] | absent[variant]]] = variant
+    return leader
+
+
+def _warn_of_lost_leads(table: pd.DataFrame, chrom: np.ndarray, pos: np.ndarray, window: float) -> None:
+    kept = np.flatnonzero(table["dropped"].isna())
+    for lost in np.flatnonzero(table["dropped"].eq(NOT_IN_PANEL).fillna(False)):
+        stronger = kept[kept < lost]
+        if not ((chrom[stronger] == chrom[lost]) & (np.abs(pos[stronger] - pos[lost]) < window)).any():
+            warnings.warn(
+                f"{table['snp'][lost]} leads its region but is not in the panel, "
+                f"like {table['dropped'].eq(NOT_IN_PANEL).sum()} "
+                "candidates in all. Use a denser panel, or missing='distance'.",
+                stacklevel=3,
+            )
+            return
+
+
+def _check_frequencies(table: pd.DataFrame, panel: Panel, rows: np.ndarray, planes: np.ndarray) -> None:
+    some = np.flatnonzero((rows >= 0) & table["eaf"].notna().to_numpy())
+    some = some[:: 1 + len(some) // 200]
+    if len(some) and "study" not in table:
+        counts = np.bitwise_count(planes[some]).sum(2)
+        theirs = panel.variants.take(rows[some]).assign(eaf=counts[:, 1:] @ [0.5, 1] / np.maximum(counts.sum(1), 1))
+        pairs = zip(records(table.take(some)), records(theirs), strict=True)
+        if frequencies_inverted([(*pair, match(*pair, "drop").sign) for pair in pairs]):
+            table.attrs["eaf_inverted"] = True
+            warnings.warn(
+                "The GWAS's allele frequencies look inverted beside the panel's, and will not be used.", stacklevel=3
+            )

@@ -1,0 +1,118 @@
+"""The layouts of GWAS files, as data. Column names are in the form that `plain` gives."""
+
+import re
+from typing import NamedTuple
+
+
+def plain(name: object) -> str:
+    return re.sub(r"[^a-z0-9]+", "_", str(name).lower()).strip("_")
+
+
+# For each role, the names that mean it in any file, best first. A1, Allele1, REF and ALT are not here: which of
+# them is the effect allele differs between programs, so only a recognised format or the user can say.
+USUAL = {
+    "snp": "rsid rsids rs_id rs_number snp snpid snp_id markername marker_name markerid marker id locus",
+    "variant": "variant_id variant varid",
+    "chrom": "chrom chr chromosome chr_name",
+    "pos": "pos position bp base_pair_location genpos variant_pos location chr_position",
+    "effect_allele": "effect_allele ea effectallele tested_allele coded_allele",
+    "other_allele": "other_allele nea oa non_effect_allele noneffect_allele otherallele non_coded_allele",
+    "beta": "beta b effect effect_size log_odds logor log_or slope",
+    "odds_ratio": "odds_ratio or",
+    "se": "se standard_error stderr std_err sebeta se_beta log_or_se log_odds_se slope_se se_dgc",
+    "ci_low": "ci_lower l95 or_95_ci_l or_95l beta_95l or_lower lower_ci",
+    "ci_high": "ci_upper u95 or_95_ci_u or_95u beta_95u or_upper upper_ci",
+    "z": "z zscore z_score z_stat t_stat",
+    "p": "p pval p_value pvalue p_val pval_nominal p_dgc",
+    "neg_log10_p": "neg_log10_p neg_log_10_p_value mlogp neglog10_pval",
+    "eaf": "eaf effect_allele_frequency effect_allele_freq freq_tested_allele eaf_controls",
+    "n": "n n_samples samplesize sample_size n_total total_n totalsamplesize obs_ct nmiss",
+    "n_case": "n_case n_cases ncase ncases ncas nca cases",
+    "n_control": "n_ctrl n_control n_controls ncontrol ncontrols ncon nco controls",
+    "trait": "molecular_trait_id phenotype_id gene_id",
+}
+# Roles that only a format gives: `ref` and `alt`, of which the effect allele is one; `test`, of which only ADD is
+# kept; `allele_count` of the effect allele; and `ln_p`.
+ROLES = (*USUAL, "ref", "alt", "test", "allele_count", "ln_p")
+
+
+class Format(NamedTuple):
+    name: str
+    signature: str  # the columns that identify it; * ends a prefix
+    columns: str  # role=name, with alternatives after |; these replace the usual names
+    scale: str | None = None
+    alleles_in_variant: bool = False  # CHR:POS:REF:ALT, with ALT the effect allele
+
+
+def _side(side: str) -> str:
+    names = {"n": "samplesize", "p": "pval", "chrom": "chr"}
+    roles = ("effect_allele", "other_allele", "beta", "se", "eaf", "pos", *names)
+    return " ".join(f"{role}={names.get(role, role)}_{side}" for role in roles) + f" trait={side}"
+
+
+A1, ALT = "effect_allele=a1 other_allele=a2", "effect_allele=alt other_allele=ref"
+FORMATS = (
+    Format("GWAS-VCF", "chrom ref alt format info", f"{ALT} snp=id beta=es se=se z=ez neg_log10_p=lp eaf=af n=ss"),
+    Format(
+        "GWAS Catalog, hm_ columns",
+        "hm_effect_allele hm_code",
+        "snp=hm_rsid variant=hm_variant_id chrom=hm_chrom pos=hm_pos effect_allele=hm_effect_allele z= "
+        "other_allele=hm_other_allele beta=hm_beta odds_ratio=hm_odds_ratio ci_low=hm_ci_lower ci_high=hm_ci_upper "
+        "eaf=hm_effect_allele_frequency",
+    ),
+    Format("GWAS-SSF", "chromosome base_pair_location effect_allele", ""),
+    Format("TwoSampleMR, exposure", "beta_exposure effect_allele_exposure", _side("exposure")),
+    Format("TwoSampleMR, outcome", "beta_outcome effect_allele_outcome", _side("outcome")),
+    Format(
+        "PLINK 2",
+        "id ref alt a1 obs_ct",
+        "effect_allele=a1 other_allele=omitted|ax ref=ref alt=alt eaf=a1_freq test=test "
+        "neg_log10_p=neg_log10_p|log10_p",
+    ),
+    Format("PLINK 1", "snp a1 test nmiss", f"{A1} z=stat test=test"),
+    Format("PLINK 1 --assoc", "snp a1 f_a f_u a2", f"{A1} eaf=f_u"),
+    Format(
+        "REGENIE",
+        "genpos allele0 allele1 log10p",
+        "effect_allele=allele1 other_allele=allele0 eaf=a1freq neg_log10_p=log10p test=test",
+    ),
+    Format(
+        "BOLT-LMM",
+        "allele1 allele0 p_bolt_lmm*",
+        "effect_allele=allele1 other_allele=allele0 eaf=a1freq pos=bp p=p_bolt_lmm|p_bolt_lmm_inf",
+        "linear",
+    ),
+    Format("SAIGE", "allele1 allele2 af_allele2", "effect_allele=allele2 other_allele=allele1 eaf=af_allele2 z="),
+    Format("fastGWA", "snp a1 a2 af1 n", f"{A1} eaf=af1"),
+    Format(
+        "METAL",
+        "markername allele1 allele2 direction",
+        "effect_allele=allele1 other_allele=allele2 eaf=freq1 n=n|totalsamplesize|weight",
+    ),
+    Format("GWAMA", "rs_number reference_allele other_allele", "effect_allele=reference_allele se=se"),
+    Format("FinnGen", "ref alt sebeta af_alt", f"{ALT} eaf=af_alt", "log_odds"),
+    Format(
+        "Neale lab, round 1", "variant ncompletesamples ac ytx", "n=ncompletesamples allele_count=ac", "linear", True
+    ),
+    Format(
+        "Neale lab, round 2",
+        "variant n_complete_samples ac ytx",
+        "n=n_complete_samples allele_count=ac",
+        "linear",
+        True,
+    ),
+    Format(
+        "Pan-UKB, European ancestry",
+        "chr pos ref alt beta_eur se_eur",
+        f"{ALT} beta=beta_eur se=se_eur neg_log10_p=neglog10_pval_eur ln_p=pval_eur eaf=af_eur|af_controls_eur",
+    ),
+    Format("PGC daner", "a1 a2 frq_a_* frq_u_*", f"{A1} eaf=frq_u_*", "log_odds"),
+    Format("PGC", "a1 a2 fcas fcon", f"{A1} eaf=fcon", "log_odds"),
+    Format("GCTA-COJO", "snp a1 a2 freq b se p n", f"{A1} eaf=freq"),
+    Format("SSGAC", "markername chr pos a1 a2 eaf beta se pval", A1),
+    Format("eQTL Catalogue", "molecular_trait_id ref alt ma_samples", ALT, "linear"),
+    Format("GTEx", "ref alt ma_samples ma_count", ALT, "linear"),
+    Format("GTEx or tensorQTL pairs", "variant_id ma_samples slope slope_se", "eaf=af", "linear", True),
+    Format("LDSC", "snp a1 a2 z n", f"{A1} eaf=frq"),
+    Format("plain table", "", ""),
+)

@@ -1,0 +1,124 @@
+"""The whole way from GWAS files to an instrument table."""
+
+import logging
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import pandas as pd
+
+from torchmr.gwas.alleles import Policy, match
+from torchmr.gwas.clump import IN_LD, clump
+from torchmr.gwas.harmonise import harmonise, partners
+from torchmr.gwas.panel import Panel
+from torchmr.gwas.read import read_gwas
+from torchmr.gwas.reference import PanelSource, find_proxies, random_variants, stand_ins
+from torchmr.gwas.variants import candidates, completed, frequencies_inverted, mark, records
+
+log = logging.getLogger("torchmr")
+File = str | os.PathLike[str]
+
+
+class Prepared(NamedTuple):
+    instruments: pd.DataFrame
+    background: pd.DataFrame | None
+
+
+def prepare(
+    studies: Mapping[str, File],
+    panel: PanelSource,
+    *,
+    select: Sequence[File] | None = None,
+    p: float = 5e-8,
+    r2: float = 0.001,
+    kb: float = 10_000,
+    region: str | None = None,
+    missing: Literal["drop", "distance"] = "drop",
+    palindromes: Policy = "frequency",
+    proxy_r2: float | None = None,
+    background: int = 0,
+    seed: int = 0,
+    options: Mapping[File, Mapping[str, Any]] | None = None,
+) -> Prepared:
+    """Select and clump variants, look them up in every study, and harmonise them.
+
+    Parameters
+    ----------
+    studies
+        Files by the name that their columns get, the exposure first: {"exposure": ..., "outcome": ...}.
+    select : files, optional
+        The GWAS to select from, jointly if there are several. By default the first study.
+    region : optional
+        A cis window, as "CHR:FROM-TO".
+    proxy_r2 : optional
+        Stand in for a variant that another study lacks with a proxy of at least this r².
+    background : int
+        How many random variants of the panel to draw for a background, before they are pruned for LD.
+    options : optional
+        For each file, arguments of `read_gwas` such as `columns`, `trait` or `cache`.
+
+    The instruments include each candidate that was dropped, with its reason, except those in LD with a stronger one.
+    """
+    panel, (first, *others) = Panel.open(panel), studies
+
+    def read(path: File, **wanted: Any) -> pd.DataFrame:
+        return read_gwas(path, **(options or {}).get(path, {}), **wanted)
+
+    def look_up(path: File, *tables: pd.DataFrame | None) -> pd.DataFrame:
+        wanted = pd.concat([table[["snp", "pos"]] for table in tables if table is not None])
+        return completed(read(path, snps=wanted["snp"].dropna(), positions=wanted["pos"].dropna()), str(path), ())
+
+    sources = [read(path, p=p, region=region) for path in select or [studies[first]]]
+    selected = clump(sources[0] if len(sources) == 1 else sources, panel, p, r2, kb, keep_dropped=True, missing=missing)
+    if selected.empty:
+        raise ValueError(f"No variant has a p up to {p:g}{f' in {region}' if region else ''}. Try a larger one.")
+    linked = selected["dropped"].eq(IN_LD).fillna(False)
+    log.info("%d candidates, of which %d are in LD with a stronger one.", len(selected), linked.sum())
+    selected = selected[~linked].drop(columns="index_snp").reset_index(drop=True)
+    random = random_variants(panel, background, seed) if background else None
+    proxies = find_proxies(selected[selected["dropped"].isna()], panel, proxy_r2) if proxy_r2 else None
+    own = look_up(studies[first], selected, random) if select or background else selected
+    found = {name: _checked(look_up(studies[name], selected, random, proxies), panel) for name in others}
+
+    exposure = _checked(_from_exposure(selected, own, first), panel) if select else selected
+    filled = dict(found)
+    for name, gwas in found.items():
+        if proxies is None:
+            break
+        present = candidates(panel.variants.iloc[proxies["target"]], gwas, None)["left"]
+        extra = stand_ins(proxies.drop(index=present.unique()), gwas, panel, palindromes)
+        filled[name] = pd.concat([gwas, extra], ignore_index=True)
+        filled[name].attrs = gwas.attrs
+    instruments = harmonise(exposure, filled, palindromes=palindromes, name=first)
+    if random is None:
+        return Prepared(instruments, None)
+    chosen = own.iloc[candidates(random, own, None)["right"].unique()]
+    sample = harmonise(_checked(chosen, panel), found, palindromes=palindromes, name=first, quiet=True)
+    return Prepared(instruments, sample[sample["dropped"].isna()].drop(columns="dropped").reset_index(drop=True))
+
+
+def _from_exposure(selected: pd.DataFrame, exposure: pd.DataFrame, name: str) -> pd.DataFrame:
+    """The exposure's own records of variants that another GWAS selected. Only their identity is taken from that."""
+    if "trait" in exposure and exposure["trait"].nunique() > 1:
+        raise ValueError(f"{name} holds several traits. Choose one with its option trait.")
+    table = partners(selected, exposure, f"The selection GWAS and {name}", name, "auto")
+    pairs = zip(records(selected, False), records(table, False), strict=True)
+    unlike = [not (found := match(*pair, "forward")).sign and not found.exact for pair in pairs]
+    table["dropped"] = selected["dropped"].fillna(table["dropped"])
+    mark(table, unlike, f"{name}: alleles do not match the selected variant's")
+    return table.assign(snp=table["snp"].fillna(selected["snp"])).drop(columns="trait", errors="ignore")
+
+
+def _checked(gwas: pd.DataFrame, panel: Panel) -> pd.DataFrame:
+    """Mark a study whose frequencies contradict the panel's."""
+    some = gwas[gwas["eaf"].notna()].head(500)
+    rows = panel.locate(some, strict=False)
+    pairs = zip(records(some[rows >= 0]), panel.records(rows[rows >= 0]), strict=True)
+    if frequencies_inverted([(*pair, match(*pair, "drop").sign) for pair in pairs]):
+        gwas.attrs["eaf_inverted"] = True
+        warnings.warn(
+            f"{gwas.attrs.get('source')}: the frequencies look inverted beside the panel's, and are not used.",
+            stacklevel=3,
+        )
+    return gwas
