@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 from torchmr.data.options import between, one_of
-from torchmr.gwas.alleles import match
 from torchmr.gwas.linkage import bit_planes, haplotype_r
 from torchmr.gwas.panel import Panel
 from torchmr.gwas.values import p_of_z
@@ -74,7 +73,8 @@ def clump(
     followers = (leader >= 0) & (leader != np.arange(len(table)))
     mark(table, followers & (absent | absent[leader]), TOO_NEAR)
     mark(table, followers, IN_LD)
-    _warn_of_lost_leads(table, chrom, pos, window)
+    if absent.any():
+        _warn_of_lost_leads(table, chrom, pos, window)
     _check_frequencies(table, panel, rows, planes)
     if keep_dropped:
         table["index_snp"] = table["snp"].take(leader).where(followers).array
@@ -163,7 +163,7 @@ def _check_frequencies(table: pd.DataFrame, panel: Panel, rows: np.ndarray, plan
         counts = np.bitwise_count(planes[some]).sum(2)
         theirs = panel.variants.take(rows[some]).assign(eaf=counts[:, 1:] @ [0.5, 1] / np.maximum(counts.sum(1), 1))
         pairs = zip(records(table.take(some)), records(theirs), strict=True)
-        if frequencies_inverted([(*pair, match(*pair, "drop").sign) for pair in pairs]):
+        if frequencies_inverted(pairs):
             table.attrs["eaf_inverted"] = True
             warnings.warn(
                 "The GWAS's allele frequencies look inverted beside the panel's, and will not be used.", stacklevel=3

@@ -115,7 +115,7 @@ def _checked(gwas: pd.DataFrame, panel: Panel) -> pd.DataFrame:
     some = gwas[gwas["eaf"].notna()].head(500)
     rows = panel.locate(some, strict=False)
     pairs = zip(records(some[rows >= 0]), panel.records(rows[rows >= 0]), strict=True)
-    if frequencies_inverted([(*pair, match(*pair, "drop").sign) for pair in pairs]):
+    if frequencies_inverted(pairs):
         gwas.attrs["eaf_inverted"] = True
         warnings.warn(
             f"{gwas.attrs.get('source')}: the frequencies look inverted beside the panel's, and are not used.",

@@ -115,7 +115,7 @@ class Source:
                         else chunk.split(b"\n", skip)
                     )
                     chunk, skip = b"".join(found[skip:]), max(0, skip - len(found))
-                if chunk.strip():
+                if chunk and not chunk.isspace():
                     yield chunk
             if rest.strip() and not skip:
                 yield rest

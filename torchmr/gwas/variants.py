@@ -1,12 +1,13 @@
 """What clumping and harmonising share: checked GWAS tables, repeated records, and finding a variant elsewhere."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
 
 from torchmr.data.table import TableError
-from torchmr.gwas.alleles import Record
+from torchmr.gwas.alleles import Record, match
 from torchmr.gwas.values import COLUMNS, chromosomes
 
 LEAST_OPPOSITE, MOST_OPPOSITE = 3, 0.25  # variants whose frequencies contradict their letters: a count and a share
@@ -20,7 +21,7 @@ def completed(gwas: pd.DataFrame, name: str, needed: Sequence[str]) -> pd.DataFr
     absent = [column for column in needed if column not in gwas]
     if absent or not ("snp" in gwas or {"chrom", "pos"} <= set(gwas.columns)):
         raise TableError(f"{name} has no column {', '.join(absent or ['snp'])}. Use read_gwas, or its column names.")
-    own = {column: gwas[column].reset_index(drop=True) for column in gwas}
+    own = dict(pd.DataFrame(gwas).reset_index(drop=True))  # without attrs, which pandas copies at every step
     blank = pd.Series(np.nan, index=range(len(gwas)))
     own |= {column: own.get(column, blank).astype(float) for column in ("beta", "se", "eaf", "neg_log10_p", "n")}
     own |= {c: own.get(c, blank).astype("string").str.strip().str.upper() for c in ("effect_allele", "other_allele")}
@@ -49,8 +50,7 @@ def mark(table: pd.DataFrame, rows: object, reason: str) -> None:
 def mark_repeats(table: pd.DataFrame) -> None:
     """An exact copy counts once. Records of one variant that disagree cannot be trusted."""
     key = ["trait", "snp"] if "trait" in table else ["snp"]
-    rows = table[table.duplicated(key, keep=False)]
-    if rows.empty:
+    if table["snp"].is_unique or (rows := table[table.duplicated(key, keep=False)]).empty:
         return
     effect, other = rows["effect_allele"].fillna(""), rows["other_allele"].fillna("")
     # The order of an indel's alleles can tell two variants apart.
@@ -92,12 +92,18 @@ def candidates(first: pd.DataFrame, second: pd.DataFrame, names: str | None, by:
     return found[["left", "right"]]
 
 
-def frequencies_inverted(pairs: Sequence[tuple[Record, Record, int]]) -> bool:
+@functools.lru_cache(maxsize=4096)
+def _sign_of_letters(*alleles: str) -> int:
+    """The sign where the letters alone settle it, or 0."""
+    first, second = Record(alleles[0], alleles[1], np.nan), Record(alleles[2], alleles[3], np.nan)
+    return match(first, second, "drop").sign if first.single_base and second.single_base else 0
+
+
+def frequencies_inverted(pairs: Iterable[tuple[Record, Record]]) -> bool:
     """Whether frequencies contradict the letters too often, as when one is of the other allele or of the minor one."""
     offsets = [
-        (first.frequency - 0.5, sign * (second.frequency - 0.5))
-        for first, second, sign in pairs
-        if sign and first.single_base and second.single_base and not first.palindromic
+        (first.frequency - 0.5, _sign_of_letters(*first[:2], *second[:2]) * (second.frequency - 0.5))
+        for first, second in pairs
     ]
     opposite = [a * b < 0 for a, b in offsets if abs(a) > 0.1 and abs(b) > 0.1]
     return sum(opposite) >= LEAST_OPPOSITE and sum(opposite) > MOST_OPPOSITE * len(opposite)
