@@ -225,3 +225,10 @@ def test_sensitivity(run, table):
         assert code == 1
         assert message in stderr
     assert "individual-level" in run("fit", table, "--method", "tsls")[2]
+
+
+def test_printed_tables_are_utf8_whatever_the_locale(table, monkeypatch):
+    pd.read_csv(table).assign(exposure="Sjögren").to_csv(table, index=False)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    assert main(["fit", str(table), "--method", "ivw", "--format", "csv"]) == 0
+    assert "Sjögren" in sys.stdout.buffer.getvalue().decode()

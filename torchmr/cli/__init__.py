@@ -1,5 +1,6 @@
 """The command line. It imports torch only once a command runs, so that help is quick."""
 
+import io
 import logging
 import os
 import sys
@@ -30,6 +31,8 @@ app.command(simulate)
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. A wrong call or file gives a one-line message and the exit code 1."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # printed tables are read back as UTF-8, whatever the locale
+        sys.stdout.reconfigure(encoding="utf-8")
     log, handler = logging.getLogger("torchmr"), logging.StreamHandler()
     log.setLevel(logging.INFO)
     log.addHandler(handler)
