@@ -5,7 +5,7 @@ import re
 import runpy
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, shared
 
 import torchmr as mr
 
@@ -32,7 +32,14 @@ def test_a_layer_imports_only_from_those_above_it(layer):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_code_in_the_docs_runs(page):
+def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
+    if "height.tsv.gz" in page.read_text():
+        monkeypatch.chdir(tmp_path)
+        (tmp_path / "panel").mkdir()
+        files = {"height.tsv.gz": "ukb_height_chr22.fastGWA.gz", "disease.tsv.gz": "PH251_chr21_22.txt.gz"}
+        files |= {f"panel/eur.{part}": f"1000G_eur_chr22.{part}" for part in ("bed", "bim", "fam")}
+        for name, source in files.items():
+            (tmp_path / name).symlink_to(shared(f"ld/{source}"))
     names = {}
     for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(code, names)
