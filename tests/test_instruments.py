@@ -144,7 +144,9 @@ def test_inverted_frequencies_are_caught_and_never_orient_a_palindrome(height):
     bmi = mr.read_gwas(shared("formats/gwas_vcf_bmi.vcf.gz"))
     with pytest.warns(UserWarning, match="look inverted beside the panel"):
         clumped = mr.clump(bmi, shared("ld/1000G_eur_chr1_dense.bed"), p=1, r2=1)
-    assert "outcome: palindromic, without a usable frequency" in mr.harmonise(clumped, bmi).attrs["dropped"]
+    table = mr.harmonise(clumped, bmi)
+    assert "outcome: palindromic, without a usable frequency" in table.attrs["dropped"]
+    assert table.eaf_exposure.isna().all()
     some = height[:400]
     for wrong in (1 - some.eaf, np.minimum(some.eaf, 1 - some.eaf)):
         with pytest.warns(UserWarning, match="look inverted"):
@@ -239,6 +241,14 @@ def test_the_ld_matrix_is_signed_for_the_effect_alleles(height, panel):
     flipped = some.assign(effect_allele=some.other_allele, other_allele=some.effect_allele, eaf=1 - some.eaf)
     mixed = mr.ld_matrix(pd.concat([flipped[:1], some[1:]]), panel)
     close(mixed.iloc[0, 1:].tolist(), (-matrix.iloc[0, 1:]).tolist())
+
+
+def test_inverted_frequencies_do_not_sign_the_ld_matrix(height, panel):
+    some = height[5000:5200].query("eaf < 0.35 or eaf > 0.65")
+    inverted = some.assign(eaf=1 - some.eaf)
+    with pytest.raises(ValueError, match="palindromic, without a usable frequency"):
+        mr.ld_matrix(inverted, panel)
+    assert mr.ld_matrix(inverted, panel, "forward").equals(mr.ld_matrix(some, panel))
 
 
 def test_proxies_carry_the_right_sign_and_frequency(height, panel, index, tmp_path):

@@ -91,6 +91,8 @@ def harmonise(
         "another variant has the same position",
     )
     result = _instruments(table, aligned, signs)
+    for untrusted in (each for each in aligned if not trusted[each]):
+        result[f"eaf_{untrusted}"] = np.nan  # a saved table could not carry the doubt
     if not quiet:
         log.info("Kept %d of %d variants.", table["dropped"].isna().sum(), len(table))
         for reason, count in result.attrs["dropped"].items():

@@ -11,7 +11,7 @@ from torchmr.gwas.clump import leaders, panel_planes
 from torchmr.gwas.harmonise import harmonise
 from torchmr.gwas.linkage import haplotype_r
 from torchmr.gwas.panel import Panel
-from torchmr.gwas.variants import completed, records
+from torchmr.gwas.variants import completed, frequencies_inverted, records
 
 PanelSource = str | os.PathLike[str] | Panel
 MOST_LINKED = 20_000
@@ -33,7 +33,9 @@ def ld_matrix(variants: pd.DataFrame, panel: PanelSource, palindromes: Policy = 
         raise ValueError(f"An LD matrix takes up to {MOST_LINKED:,} variants, each with one effect allele.")
     rows = panel.locate(table)
     genotypes = panel.genotypes(rows.clip(min=0))
-    found = [match(*pair, palindromes) for pair in zip(records(table), panel.records(rows, genotypes), strict=True)]
+    theirs = panel.records(rows, genotypes)
+    inverted = table.attrs.get("eaf_inverted") or frequencies_inverted(zip(records(table), theirs, strict=True))
+    found = [match(*pair, palindromes) for pair in zip(records(table, not inverted), theirs, strict=True)]
     values = np.ma.masked_less(genotypes, 0).astype(float)
     centred = (values - values.mean(1, keepdims=True)).filled(0)
     sizes = np.linalg.norm(centred, axis=1)
