@@ -4,11 +4,9 @@ import sys
 import time
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-from cyclopts import Parameter
-
-from torchmr.cli.shared import Settings, Switch, check_outputs, counted, distribute, note
+from torchmr.cli.shared import Settings, Several, Switch, check_outputs, counted, distribute, note
 
 
 def fit(
@@ -17,7 +15,7 @@ def fit(
     *,
     method: str | None = None,
     background: Path | None = None,
-    proportion: Annotated[tuple[str, ...], Parameter(negative=(), consume_multiple=True, json_list=False)] = (),
+    proportion: Several = (),
     traits: str | None = None,
     stages: str | None = None,
     noise_corr: Path | None = None,

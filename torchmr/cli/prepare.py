@@ -5,14 +5,11 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any, Literal
-
-from cyclopts import Parameter
+from typing import Any, Literal
 
 from torchmr import __version__
-from torchmr.cli.shared import Switch, check_outputs, note
+from torchmr.cli.shared import Several, Switch, check_outputs, note
 
-Several = Annotated[tuple[str, ...], Parameter(negative=(), consume_multiple=True, json_list=False)]
 BACKGROUND_VARIANTS = 50_000
 READ_OPTIONS = {"trait": str, "n": float, "case_fraction": float}
 

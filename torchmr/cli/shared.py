@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 Settings = Annotated[tuple[str, ...], Parameter(name="--set", negative=(), json_list=False)]
+Several = Annotated[tuple[str, ...], Parameter(negative=(), consume_multiple=True, json_list=False)]
 Switch = Annotated[bool, Parameter(negative=())]
 
 

@@ -39,7 +39,7 @@ def read_file(path: Path, expected: Collection[str]) -> tuple[pd.DataFrame, str,
             return frame, str(path), lambda row: f"row {row + 1}"
         header = find_header(path, expected)
         with open_bytes(path) as stream:
-            table = parse_rows(path, header, row_names(path, header), stream, skip=header.line)
+            table = parse_rows(path, header, row_names(path, header), stream.read(), skip=header.line)
         frame = pd.DataFrame({i: pd.arrays.ArrowExtensionArray(cells) for i, cells in enumerate(table.columns)})
         return frame.set_axis(table.column_names, axis=1), str(path), lambda row: _locate(path, header, row)
 
@@ -129,10 +129,9 @@ def row_names(path: Path, header: Header) -> list[str]:
 
 
 def parse_rows(
-    path: Path, header: Header, names: list[str], source: Any, taken: list[str] | None = None, skip: int = 0
+    path: Path, header: Header, names: list[str], data: bytes, taken: list[str] | None = None, skip: int = 0
 ) -> pa.Table:
-    """The rows in a stream of bytes as text, in all the columns or those `taken`. Empty rows are left out."""
-    data = source.read()
+    """The rows in some bytes as text, in all the columns or those `taken`. Empty rows are left out."""
     if header.separator == " " and any(mark in data for mark in (b"  ", b"\n ", b" \n", b" \r")) | data.startswith(
         b" "
     ):

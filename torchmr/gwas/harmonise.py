@@ -125,12 +125,12 @@ def partners(table: pd.DataFrame, study: pd.DataFrame, names: str, name: str, by
 
 
 def _matches(pairs: list[tuple[Record, Record]], policy: Policy, names: str) -> list[Match]:
-    found = [match(*pair, policy) for pair in pairs]
     if frequencies_inverted(pairs):
         warnings.warn(
             f"The allele frequencies of {names} look inverted, so they are not used to match alleles.", stacklevel=3
         )
         return [match(first._replace(frequency=np.nan), second, policy) for first, second in pairs]
+    found = [match(*pair, policy) for pair in pairs]
     far = sum(
         abs(first.frequency - 0.5 - each.sign * (second.frequency - 0.5)) > 0.5
         for (first, second), each in zip(pairs, found, strict=True)

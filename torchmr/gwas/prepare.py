@@ -70,7 +70,7 @@ def prepare(
         return completed(read(path, snps=wanted["snp"].dropna(), positions=wanted["pos"].dropna()), str(path), ())
 
     sources = [read(path, p=p, region=region) for path in select or [studies[first]]]
-    selected = clump(sources[0] if len(sources) == 1 else sources, panel, p, r2, kb, keep_dropped=True, missing=missing)
+    selected = clump(sources, panel, p, r2, kb, keep_dropped=True, missing=missing)
     if selected.empty:
         raise ValueError(f"No variant has a p up to {p:g}{f' in {region}' if region else ''}. Try a larger one.")
     linked = selected["dropped"].eq(IN_LD).fillna(False)
@@ -82,20 +82,24 @@ def prepare(
     found = {name: _checked(look_up(studies[name], selected, random, proxies), panel) for name in others}
 
     exposure = _checked(_from_exposure(selected, own, first), panel) if select else selected
-    filled = dict(found)
-    for name, gwas in found.items():
-        if proxies is None:
-            break
-        present = candidates(panel.variants.iloc[proxies["target"]], gwas, None)["left"]
-        extra = stand_ins(proxies.drop(index=present.unique()), gwas, panel, palindromes)
-        filled[name] = pd.concat([gwas, extra], ignore_index=True)
-        filled[name].attrs = gwas.attrs
+    filled = {
+        name: gwas if proxies is None else _filled(gwas, proxies, panel, palindromes) for name, gwas in found.items()
+    }
     instruments = harmonise(exposure, filled, palindromes=palindromes, name=first)
     if random is None:
         return Prepared(instruments, None)
     chosen = own.iloc[candidates(random, own, None)["right"].unique()]
     sample = harmonise(_checked(chosen, panel), found, palindromes=palindromes, name=first, quiet=True)
     return Prepared(instruments, sample[sample["dropped"].isna()].drop(columns="dropped").reset_index(drop=True))
+
+
+def _filled(gwas: pd.DataFrame, proxies: pd.DataFrame, panel: Panel, palindromes: Policy) -> pd.DataFrame:
+    """The study with stand-ins for the proxies' targets that it lacks."""
+    present = candidates(panel.variants.iloc[proxies["target"]], gwas, None)["left"]
+    extra = stand_ins(proxies.drop(index=present.unique()), gwas, panel, palindromes)
+    filled = pd.concat([gwas, extra], ignore_index=True)
+    filled.attrs = gwas.attrs
+    return filled
 
 
 def _from_exposure(selected: pd.DataFrame, exposure: pd.DataFrame, name: str) -> pd.DataFrame:

@@ -1,6 +1,5 @@
 """A GWAS file as a stream of parts, of which only the wanted rows are converted."""
 
-import io
 import itertools
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -91,7 +90,7 @@ class Source:
             return
         for chunk in self._chunks(size):
             part = table_file.parse_rows(
-                self.path, self.header, self.names, io.BytesIO(chunk), None if self.layout.sample else taken
+                self.path, self.header, self.names, chunk, None if self.layout.sample else taken
             )
             if len(part):
                 yield _vcf_fields(part, self.layout.sample).select(taken) if self.layout.sample else part

@@ -13,6 +13,7 @@ from torchmr.data.batch import Batch
 from torchmr.data.block import Block
 from torchmr.data.pairs import Pairs
 from torchmr.data.result import Result
+from torchmr.data.status import Status
 from torchmr.data.summary import Row
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan
@@ -162,6 +163,10 @@ def t_term(estimate: Tensor, se: Tensor, df: Tensor) -> Columns:
     half = t_95(df) * se
     interval = {"ci_low": estimate - half, "ci_high": estimate + half}
     return {"estimate": estimate, "se": se, **interval, **p_columns(t_log_p(estimate / se, df))}
+
+
+def screen_exposure(block: Block, status: Tensor) -> Tensor:
+    return Status.NO_EXPOSURE_EFFECT.where((block["beta_exposure"] == 0).all(1), status)
 
 
 def missing(values: Tensor) -> float:

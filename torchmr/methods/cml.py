@@ -16,7 +16,7 @@ from torchmr.inference.implicit import attach_root
 from torchmr.inference.loop import iterate
 from torchmr.inference.ordering import sort_rows
 from torchmr.inference.resample import mean_and_variance, replicate
-from torchmr.methods.base import Fit, Job, Method, blank, normal_term
+from torchmr.methods.base import Fit, Job, Method, blank, normal_term, screen_exposure
 from torchmr.methods.likelihood import standardised
 
 MAX_STEPS, LAST_STEP = 200, 1e-7  # in standard units; one exact Newton step follows
@@ -77,7 +77,7 @@ class CML(Method):
             )
 
     def screen(self, block: Block, job: Job, status: Tensor) -> Tensor:
-        status = Status.NO_EXPOSURE_EFFECT.where((block["beta_exposure"] == 0).all(1), status)
+        status = screen_exposure(block, status)
         return status if self.sample_size else Status.NO_SAMPLE_SIZE.where(~block.sized(), status)
 
     def fit_block(self, block: Block, job: Job) -> Fit:

@@ -15,7 +15,7 @@ from torchmr.data.status import Status
 from torchmr.inference.execution import Plan
 from torchmr.inference.implicit import attach_root
 from torchmr.inference.loop import iterate
-from torchmr.methods.base import Fit, Job, Method, blank, normal_term
+from torchmr.methods.base import Fit, Job, Method, blank, normal_term, screen_exposure
 from torchmr.methods.likelihood import standardised
 
 HUBER = 1.345
@@ -114,7 +114,7 @@ class RAPS(Method):
         return 3
 
     def screen(self, block: Block, job: Job, status: Tensor) -> Tensor:
-        return Status.NO_EXPOSURE_EFFECT.where((block["beta_exposure"] == 0).all(1), status)
+        return screen_exposure(block, status)
 
     def fit_block(self, block: Block, job: Job) -> Fit:
         x, sx, y, sy, unit_x, unit_y = standardised(block)

@@ -108,8 +108,10 @@ def fit(
 def fit_each(data: Batch | Cohort, models: Sequence[Method], **arguments: Any) -> dict[str, Result]:
     """Each model's result, by its name in the table. Every model is checked before the first is run."""
 
+    summarised = data.to_pairs() if isinstance(data, Cohort) and not all(m.takes_cohort for m in models) else data
+
     def data_for(model: Method) -> Batch | Cohort:
-        return data.to_pairs() if isinstance(data, Cohort) and not model.takes_cohort else data
+        return data if model.takes_cohort else summarised
 
     for model in models:
         check_data(model, data_for(model))

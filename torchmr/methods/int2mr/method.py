@@ -12,9 +12,8 @@ from torchmr.data.block import Block
 from torchmr.data.grouped import GroupedPairs
 from torchmr.data.options import between, one_of
 from torchmr.data.result import Result
-from torchmr.data.status import Status
 from torchmr.data.summary import Row, number, probability
-from torchmr.methods.base import Columns, Fit, Job, p_columns
+from torchmr.methods.base import Columns, Fit, Job, p_columns, screen_exposure
 from torchmr.methods.bayes.method import Bayesian, Inference, describe_inference, row_of
 from torchmr.methods.bayes.result import PosteriorResult
 from torchmr.methods.correlation import screen_ld
@@ -105,7 +104,7 @@ class Int2MR(Bayesian):
         return 200
 
     def screen(self, block: Block, job: Job, status: Tensor) -> Tensor:
-        status = Status.NO_EXPOSURE_EFFECT.where((block["beta_exposure"] == 0).all(1), status)
+        status = screen_exposure(block, status)
         return super().screen(block, job, screen_ld(block, status))
 
     def _prior(self, block: Block) -> Prior:

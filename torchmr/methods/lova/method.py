@@ -20,7 +20,7 @@ from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan
 from torchmr.inference.resample import MOST_FAILED, mean_and_variance, replicate
 from torchmr.inference.tails import t_log_p
-from torchmr.methods.base import Columns, Fit, Job, Method, blank, p_columns, t_term
+from torchmr.methods.base import Columns, Fit, Job, Method, blank, p_columns, screen_exposure, t_term
 from torchmr.methods.correlation import screen_ld
 from torchmr.methods.likelihood import Likelihood, typical, whole
 from torchmr.methods.lova.selection import LEAST_VALID, Regression, Selector, variance
@@ -94,7 +94,7 @@ class LOVA(Method):
             raise ValueError("variance='latent' needs the sample sizes n_exposure and n_outcome.")
 
     def screen(self, block: Block, job: Job, status: Tensor) -> Tensor:
-        status = Status.NO_EXPOSURE_EFFECT.where((block["beta_exposure"] == 0).all(1), status)
+        status = screen_exposure(block, status)
         if self.variance == "latent":
             status = Status.NO_SAMPLE_SIZE.where(~block.sized(), status)
         return screen_ld(block, status)
