@@ -1,5 +1,6 @@
 """Clumping, harmonising, proxies and `torchmr prepare`."""
 
+import collections
 import io
 import json
 import math
@@ -14,7 +15,8 @@ from hypothesis import strategies as st
 from scipy import optimize
 
 import torchmr as mr
-from torchmr.gwas.alleles import COMPLEMENT, Record, match
+from torchmr.gwas import alleles
+from torchmr.gwas.alleles import COMPLEMENT, Letters, Records
 from torchmr.gwas.linkage import bit_planes, haplotype_r
 from torchmr.gwas.panel import Panel
 
@@ -180,6 +182,14 @@ def test_every_harmonisation_case():
 
 
 ALLELES = st.sampled_from(["A", "C", "G", "T", "TA", "GT", "AC", "I", "D", "I2", "R", "-", "", "N"])
+Record = collections.namedtuple("Record", "effect other frequency")
+
+
+def match(first, second, policy):
+    rows = (Records(np.array([0]), [Letters(*each[:2])], np.array([each.frequency])) for each in (first, second))
+    return alleles.match(*rows, policy).kinds[0]
+
+
 RECORDS = st.builds(Record, ALLELES, ALLELES, st.sampled_from([0.02, 0.2, 0.45, 0.6, 0.81, math.nan]))
 
 
@@ -190,7 +200,7 @@ def test_the_rule_is_symmetric_and_never_gets_a_recoded_copy_wrong(first, second
     assert bool(match(first, second, policy).sign) != bool(match(first, second, policy).reason)
     assert match(first, first, policy).sign >= 0
     assert match(first, Record(first.other, first.effect, 1 - first.frequency), policy).sign <= 0
-    if first.single_base and policy != "forward":
+    if Letters(*first[:2]).single_base and policy != "forward":
         assert (
             match(first, Record(*(allele.translate(COMPLEMENT) for allele in first[:2]), first.frequency), policy).sign
             >= 0
@@ -246,9 +256,10 @@ def test_the_ld_matrix_is_signed_for_the_effect_alleles(height, panel):
 def test_inverted_frequencies_do_not_sign_the_ld_matrix(height, panel):
     some = height[5000:5200].query("eaf < 0.35 or eaf > 0.65")
     inverted = some.assign(eaf=1 - some.eaf)
-    with pytest.raises(ValueError, match="palindromic, without a usable frequency"):
+    with pytest.warns(match="inverted"), pytest.raises(ValueError, match="palindromic, without a usable frequency"):
         mr.ld_matrix(inverted, panel)
-    assert mr.ld_matrix(inverted, panel, "forward").equals(mr.ld_matrix(some, panel))
+    with pytest.warns(match="inverted"):
+        assert mr.ld_matrix(inverted, panel, "forward").equals(mr.ld_matrix(some, panel))
 
 
 def test_proxies_carry_the_right_sign_and_frequency(height, panel, index, tmp_path):

@@ -1,6 +1,5 @@
 """`torchmr prepare`."""
 
-import hashlib
 import json
 import os
 import sys
@@ -80,6 +79,7 @@ def prepare(
         Replace files that exist.
     """
     from torchmr.data.export import delimited, write_table
+    from torchmr.gwas.cache import checksum
     from torchmr.gwas.prepare import prepare as run
     from torchmr.gwas.reference import ld_matrix as correlations
 
@@ -106,10 +106,7 @@ def prepare(
     if record is None:
         sys.stdout.write(delimited(instruments))
         return
-    checksums = {}
-    for path in inputs:
-        with path.expanduser().open("rb") as stream:
-            checksums[str(path)] = hashlib.file_digest(stream, "sha256").hexdigest()
+    checksums = {str(path): checksum(path.expanduser()) for path in inputs}
     about = {"torchmr": __version__, "studies": studies, "ld": ld, **settings, "sha256": checksums}
     about |= {str(key): value for key, value in instruments.attrs.items()}
     record.write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")

@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections.abc import Sequence
 from typing import Literal
 
@@ -11,12 +10,14 @@ import pandas as pd
 
 from torchmr.data.options import between, one_of
 from torchmr.gwas.linkage import bit_planes, haplotype_r
+from torchmr.gwas.notes import caution
 from torchmr.gwas.panel import Panel
 from torchmr.gwas.values import p_of_z
-from torchmr.gwas.variants import completed, frequencies_inverted, mark, mark_repeats, records
+from torchmr.gwas.variants import completed, mark, mark_repeats
 
 NOT_IN_PANEL, IN_LD, TOO_NEAR = "not in the panel", "in LD with a stronger variant", "near a stronger variant"
 READ_TOGETHER = 20_000_000  # genotypes
+COMPARED_TOGETHER = 200_000  # words of 64 people
 
 
 def clump(
@@ -75,7 +76,8 @@ def clump(
     mark(table, followers, IN_LD)
     if absent.any():
         _warn_of_lost_leads(table, chrom, pos, window)
-    _check_frequencies(table, panel, rows, planes)
+    if "study" not in table:
+        panel.check_frequencies(table, rows)
     if keep_dropped:
         table["index_snp"] = table["snp"].take(leader).where(followers).array
         return table
@@ -90,7 +92,7 @@ def _candidates(studies: list[pd.DataFrame], limit: float) -> pd.DataFrame:
         if not isinstance(study, pd.DataFrame) or not ("neg_log10_p" in study or {"beta", "se"} <= set(study.columns)):
             raise ValueError("Clumping needs a table from read_gwas, with neg_log10_p or with beta and se, to rank by.")
         if "neg_log10_p" not in study:
-            warnings.warn("There is no neg_log10_p column, so variants are ranked by beta/se.", stacklevel=4)
+            caution("There is no neg_log10_p column, so variants are ranked by beta/se.")
             study = study.assign(neg_log10_p=p_of_z((study["beta"] / study["se"]).to_numpy(float)))
         passing = study["neg_log10_p"].to_numpy(float) - math.log10(len(studies)) >= limit
         parts.append(completed(study[passing], "The GWAS", ()))
@@ -124,21 +126,20 @@ def leaders(
     window: float,
 ) -> np.ndarray:
     """For variants in order of strength, the index variant that takes each: maybe itself; -1 if not `open_`."""
-    leader, along = np.full(len(pos), -1), np.flatnonzero(open_)
+    leader, left = np.full(len(pos), -1), np.flatnonzero(open_)
     place = np.where(open_, pd.factorize(group)[0] * 2.0**34 + pos, 0)
-    along, window = along[np.argsort(place[along], kind="stable")], min(window, 2.0**32)
-    lows, highs = (
-        np.searchsorted(place[along], place - window, side="right"),
-        np.searchsorted(place[along], place + window),
-    )
-    for variant in np.flatnonzero(open_).tolist():
-        if leader[variant] < 0:
-            leader[variant] = variant
-            near = along[lows[variant] : highs[variant]]
-            near = near[leader[near] < 0]
-            if len(near):
-                linked = haplotype_r(planes[variant], planes[near]) ** 2 >= r2 * (1 - 1e-12)
-                leader[near[linked | absent[near] | absent[variant]]] = variant
+    left, window = left[np.argsort(place[left], kind="stable")], min(window, 2.0**32)
+    while len(left):
+        # Runs further apart than the window cannot affect each other, so the strongest of each leads at once.
+        starts = np.flatnonzero(np.diff(place[left], prepend=-math.inf) >= window)
+        lead = np.repeat(np.minimum.reduceat(left, starts), np.diff(starts, append=len(left)))
+        taken, near = left == lead, np.flatnonzero((left != lead) & (np.abs(place[left] - place[lead]) < window))
+        for run in np.array_split(near, 1 + len(near) * planes[0].size // COMPARED_TOGETHER) if len(near) else ():
+            first, second = lead[run], left[run]
+            linked = haplotype_r(planes[first], planes[second]) ** 2 >= r2 * (1 - 1e-12)
+            taken[run] = linked | absent[first] | absent[second]
+        leader[left[taken]] = lead[taken]
+        left = left[~taken]
     return leader
 
 
@@ -147,24 +148,9 @@ def _warn_of_lost_leads(table: pd.DataFrame, chrom: np.ndarray, pos: np.ndarray,
     for lost in np.flatnonzero(table["dropped"].eq(NOT_IN_PANEL).fillna(False)):
         stronger = kept[kept < lost]
         if not ((chrom[stronger] == chrom[lost]) & (np.abs(pos[stronger] - pos[lost]) < window)).any():
-            warnings.warn(
+            caution(
                 f"{table['snp'][lost]} leads its region but is not in the panel, "
                 f"like {table['dropped'].eq(NOT_IN_PANEL).sum()} "
-                "candidates in all. Use a denser panel, or missing='distance'.",
-                stacklevel=3,
+                "candidates in all. Use a denser panel, or missing='distance'."
             )
             return
-
-
-def _check_frequencies(table: pd.DataFrame, panel: Panel, rows: np.ndarray, planes: np.ndarray) -> None:
-    some = np.flatnonzero((rows >= 0) & table["eaf"].notna().to_numpy())
-    some = some[:: 1 + len(some) // 200]
-    if len(some) and "study" not in table:
-        counts = np.bitwise_count(planes[some]).sum(2)
-        theirs = panel.variants.take(rows[some]).assign(eaf=counts[:, 1:] @ [0.5, 1] / np.maximum(counts.sum(1), 1))
-        pairs = zip(records(table.take(some)), records(theirs), strict=True)
-        if frequencies_inverted(pairs):
-            table.attrs["eaf_inverted"] = True
-            warnings.warn(
-                "The GWAS's allele frequencies look inverted beside the panel's, and will not be used.", stacklevel=3
-            )

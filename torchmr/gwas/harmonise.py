@@ -2,20 +2,22 @@
 
 import itertools
 import logging
-import warnings
-from collections import defaultdict
 from collections.abc import Mapping
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from torchmr.data.options import one_of
-from torchmr.gwas.alleles import Match, Policy, Record, match
-from torchmr.gwas.variants import candidates, completed, frequencies_inverted, mark, mark_repeats, records
+from torchmr.gwas.alleles import Matches, Policy, Records, frequencies_inverted, match
+from torchmr.gwas.lookup import MISSING, Variants, best, candidates, refuse
+from torchmr.gwas.notes import caution
+from torchmr.gwas.variants import COPY, completed, mark_repeats
 
 log = logging.getLogger("torchmr")
 PROXY = ("proxy_snp", "proxy_r2", "proxy_alleles")
+By = Literal["auto", "id", "position"]
 
 
 def harmonise(
@@ -23,7 +25,7 @@ def harmonise(
     outcome: pd.DataFrame | Mapping[str, pd.DataFrame],
     *,
     palindromes: Policy = "frequency",
-    by: Literal["auto", "id", "position"] = "auto",
+    by: By = "auto",
     name: str = "exposure",
     quiet: bool = False,
 ) -> pd.DataFrame:
@@ -45,117 +47,156 @@ def harmonise(
     quiet : bool
         Do not log the summary.
     """
-    one_of("palindromes", palindromes, "frequency", "forward", "drop")
     one_of("by", by, "auto", "id", "position")
     others = dict(outcome) if isinstance(outcome, Mapping) else {"outcome": outcome}
     if not others or name in others:
         raise ValueError(f"Give one or more other studies, with names other than {name!r}.")
     needed = ("effect_allele", "beta", "se")
-    table = completed(exposure, name, needed)
-    mark_repeats(table)
-    aligned, trusted = {name: table}, {name: not table.attrs.get("eaf_inverted")}
-    for other, gwas in others.items():
-        study = completed(gwas, other, needed)
-        if "trait" in study and study["trait"].nunique() > 1:
-            raise ValueError(f"{other} holds several traits. Choose one with read_gwas(trait=...).")
-        aligned[other], trusted[other] = (
-            partners(table, study, f"{name} and {other}", other, by),
-            not study.attrs.get("eaf_inverted"),
-        )
-
-    signs = {name: np.ones(len(table))}
-    for first, second in itertools.combinations(aligned, 2):
-        pairs = list(
-            zip(records(aligned[first], trusted[first]), records(aligned[second], trusted[second]), strict=True)
-        )
-        found = _matches(pairs, palindromes, f"{first} and {second}")
-        sign = np.array([each.sign for each in found], dtype=float)
-        reasons = pd.Series([f"{second}: {each.reason}" if each.reason else None for each in found], dtype="string")
-        table["dropped"] = table["dropped"].fillna(aligned[second]["dropped"]).fillna(reasons)
-        signs.setdefault(second, sign)
-        mark(table, sign != signs[first] * signs[second], f"{first} and {second} disagree on the strand")
-    for trait, own in aligned.items():
-        usable = np.isfinite(own["beta"]) & np.isfinite(own["se"]) & (own["se"] > 0)
-        mark(table, ~usable, f"{trait}: no effect, or no positive standard error")
-    kept = table[table["dropped"].isna()]
-    key = ["trait"] * ("trait" in table)
-    mark(
-        table,
-        table.index.isin(kept.index[kept.duplicated([*key, "snp"], keep=False)]),
-        "several records of the variant match",
-    )
-    placed = kept.dropna(subset=["chrom", "pos"])
-    mark(
-        table,
-        table.index.isin(placed.index[placed.duplicated([*key, "chrom", "pos"], keep=False)]),
-        "another variant has the same position",
-    )
-    result = _instruments(table, aligned, signs)
-    for untrusted in (each for each in aligned if not trusted[each]):
-        result[f"eaf_{untrusted}"] = np.nan  # a saved table could not carry the doubt
+    harmoniser = Harmoniser(completed(exposure, name, needed), name, palindromes, by)
+    result, troubles = harmoniser({other: completed(gwas, other, needed) for other, gwas in others.items()})
+    refuse(troubles)
+    result = result.astype({column: "string" for column in result if result[column].dtype == "category"})
+    result.attrs = {"dropped": {str(reason): int(count) for reason, count in result["dropped"].value_counts().items()}}
     if not quiet:
-        log.info("Kept %d of %d variants.", table["dropped"].isna().sum(), len(table))
+        log.info("Kept %d of %d variants.", result["dropped"].isna().sum(), len(result))
         for reason, count in result.attrs["dropped"].items():
             log.info("  %d dropped: %s", count, reason)
     return result
 
 
-def partners(table: pd.DataFrame, study: pd.DataFrame, names: str, name: str, by: str) -> pd.DataFrame:
-    """The study's one record for each of the table's variants, or the reason that there is none."""
-    pairs = candidates(table, study, names, by)
-    rows, right = np.unique(pairs["right"].to_numpy(int), return_inverse=True)
-    near = study.iloc[rows].reset_index(drop=True).assign(dropped=pd.Series(dtype="string"))
-    mark_repeats(near)
-    ours, theirs, troubles = records(table), records(near), near["dropped"].fillna("").tolist()
-    options: dict[int, list[tuple[int, int]]] = defaultdict(list)
-    for left, place in zip(pairs["left"].tolist(), right.tolist(), strict=True):
-        if not troubles[place].startswith("a copy"):
+class Partners(NamedTuple):
+    """A study's one record for each of a table's variants."""
+
+    rows: np.ndarray  # -1 where it has none
+    disputed: np.ndarray
+    troubles: dict[int, str]  # by the table's group
+
+    @classmethod
+    def find(cls, ours: Variants, study: Variants, names: tuple[str, str], by: By = "auto") -> "Partners":
+        if "trait" in study.table and study.table["trait"].nunique() > 1:
+            raise ValueError(f"{names[1]} holds several traits. Choose one with its option trait.")
+        found = candidates(ours, study, by)
+        left, right, spoiled = found.left, found.right, np.zeros(len(study) + 1, dtype=bool)
+        rank = np.zeros(len(left), dtype=np.int64)
+        several = np.flatnonzero(np.bincount(left, minlength=len(ours))[left] > 1)
+        if len(several):
+            rows, places = np.unique(right[several], return_inverse=True)
+            near = study.table.iloc[rows].reset_index(drop=True).assign(dropped=pd.Series(dtype="string"))
+            mark_repeats(near)
+            spoiled[rows] = near["dropped"].notna()
             # The same letters win over the other strand's, which may be another allele of the same site.
-            found = match(ours[left], theirs[place], "forward")
-            options[left].append((2 * found.exact + bool(found.sign), place))
-    chosen, reasons = np.full(len(table), -1), [f"{name}: absent"] * len(table)
-    for left, ranked in options.items():
-        best = [place for rank, place in ranked if rank == max(ranked)[0]]
-        clash = len(best) > 1 and max(ranked)[0] > 0
-        chosen[left], reasons[left] = best[0], f"{name}: its records disagree" if clash or troubles[best[0]] else ""
-    found_rows = near.reindex(chosen).reset_index(drop=True)
-    found_rows["dropped"] = pd.Series(reasons, dtype="string").replace({"": pd.NA})
-    found_rows.attrs = study.attrs
-    return found_rows
+            matches = match(ours.records.take(left[several]), Records.of(near).take(places), "forward")
+            copy = near["dropped"].eq(COPY).to_numpy(bool, na_value=False)[places]
+            rank[several] = np.where(copy, -1, 2 * matches.exact + (matches.sign != 0))
+        chosen, tied = best(left, right, rank, len(ours))
+        return cls(chosen, tied | spoiled[chosen], found.troubles(" and ".join(names)))
+
+    def mark(self, reasons: "Reasons", name: str) -> None:
+        reasons.mark(self.rows < 0, f"{name}: absent")
+        reasons.mark(self.disputed, f"{name}: its records disagree")
 
 
-def _matches(pairs: list[tuple[Record, Record]], policy: Policy, names: str) -> list[Match]:
-    if frequencies_inverted(pairs):
-        warnings.warn(
-            f"The allele frequencies of {names} look inverted, so they are not used to match alleles.", stacklevel=3
-        )
-        return [match(first._replace(frequency=np.nan), second, policy) for first, second in pairs]
-    found = [match(*pair, policy) for pair in pairs]
-    far = sum(
-        abs(first.frequency - 0.5 - each.sign * (second.frequency - 0.5)) > 0.5
-        for (first, second), each in zip(pairs, found, strict=True)
-        if each.sign
-    )
-    if far:
-        warnings.warn(f"{names} differ by over 0.5 in the frequency of {far} matched variants.", stacklevel=3)
-    return found
+class Reasons:
+    """Why rows are dropped. Each keeps the first reason that it is given."""
+
+    def __init__(self, dropped: pd.Series) -> None:
+        self.codes, texts = pd.factorize(dropped)
+        self.texts = {text: code for code, text in enumerate(texts)}
+
+    def mark(self, rows: np.ndarray, text: str) -> None:
+        self.codes[rows & (self.codes < 0)] = self._code(text)
+
+    def mark_unmatched(self, matches: Matches, name: str) -> None:
+        codes = [self._code(f"{name}: {kind.reason}") if kind.reason else -1 for kind in matches.kinds]
+        self.codes = np.where(self.codes < 0, np.array(codes, dtype=int)[matches.codes], self.codes)
+
+    def column(self) -> pd.Categorical:
+        return pd.Categorical.from_codes(self.codes, pd.Index(list(self.texts), dtype="string"))
+
+    def _code(self, text: str) -> int:
+        return self.texts.setdefault(text, len(self.texts))
 
 
-def _instruments(
-    table: pd.DataFrame, aligned: Mapping[str, pd.DataFrame], signs: Mapping[str, np.ndarray]
-) -> pd.DataFrame:
-    columns = {"exposure": table["trait"]} if "trait" in table else {}
-    columns |= {column: table[column] for column in ("snp", "chrom", "pos", "effect_allele", "other_allele")}
-    for study, own in aligned.items():
-        sign = np.where(signs[study] == 0, np.nan, signs[study])  # an effect that was not aligned must not look so
-        values = {
-            "beta": own["beta"] * sign,
-            "se": own["se"],
-            "eaf": own["eaf"].where(sign > 0, 1 - own["eaf"]) * np.abs(sign),
-        }
-        values |= {column: own[column] for column in ("neg_log10_p", "n", *PROXY) if column in own}
-        values |= {"scale": pd.Series(own.attrs["scale"], own.index)} if own.attrs.get("scale") else {}
-        columns |= {f"{column}_{study}": cells for column, cells in values.items()}
-    result = pd.DataFrame(columns | {"dropped": table["dropped"]})
-    result.attrs = {"dropped": {str(reason): int(count) for reason, count in table["dropped"].value_counts().items()}}
-    return result
+class Harmoniser:
+    """Exposures' variants, made ready once for any number of outcomes. It takes `completed` tables.
+
+    Each `trait` is judged by itself, so a pair's rows do not depend on the other exposures.
+    """
+
+    def __init__(self, table: pd.DataFrame, name: str, palindromes: Policy, by: By = "auto") -> None:
+        mark_repeats(table)
+        self.ours, self.name, self.by = Variants(table), name, by
+        self.policy = one_of("palindromes", palindromes, "frequency", "forward", "drop")
+
+    def __call__(self, studies: Mapping[str, pd.DataFrame]) -> tuple[pd.DataFrame, dict[int, str]]:
+        """The instrument table, and the groups of it that could not be matched at all."""
+        ours, name, table = self.ours, self.name, self.ours.table
+        reasons, troubles = Reasons(table["dropped"]), dict[int, str]()
+        records, values = {name: _trusted(ours)}, {name: _values(table, None)}
+        signs = {name: np.ones(len(ours), dtype=np.int8)}
+        for first, second in itertools.combinations([name, *studies], 2):
+            if first == name:
+                study = Variants(studies[second])
+                partners = Partners.find(ours, study, (name, second), self.by)
+                partners.mark(reasons, second)
+                troubles = partners.troubles | troubles
+                records[second], values[second] = (
+                    _trusted(study).take(partners.rows),
+                    _values(study.table, partners.rows),
+                )
+            matches = self._matches(records[first], records[second], f"{first} and {second}")
+            reasons.mark_unmatched(matches, second)
+            sign = signs.setdefault(second, matches.sign)
+            if first != name:
+                reasons.mark(matches.sign != signs[first] * sign, f"{first} and {second} disagree on the strand")
+
+        columns: dict[str, Any] = {"exposure": table["trait"]} if "trait" in table else {}
+        columns |= {column: table[column] for column in ("snp", "chrom", "pos", "effect_allele", "other_allele")}
+        for study_name, own in values.items():
+            usable = np.isfinite(own["beta"]) & np.isfinite(own["se"]) & (own["se"] > 0)
+            reasons.mark(~usable, f"{study_name}: no effect, or no positive standard error")
+            # An effect that was not aligned must not look so.
+            sign, frequency = np.where(signs[study_name] == 0, np.nan, signs[study_name]), records[study_name].frequency
+            own |= {"beta": own["beta"] * sign, "eaf": np.where(sign > 0, frequency, 1 - frequency) * abs(sign)}
+            columns |= {f"{column}_{study_name}": cells for column, cells in own.items()}
+        kept = reasons.codes < 0
+        for twins, text in zip(
+            self._twins, ("several records of the variant match", "another variant has the same position"), strict=True
+        ):
+            reasons.mark(kept & (np.bincount(twins, kept)[twins] > 1), text)
+        return pd.DataFrame(columns | {"dropped": reasons.column()}, copy=False), troubles
+
+    @cached_property
+    def _twins(self) -> list[np.ndarray]:
+        """A code that rows of one group share if they have one id; and one for their position."""
+        ours, codes = self.ours, []
+        for keys in (ours.ids.keys, ours.places.keys):
+            own = np.where(keys == MISSING, len(ours) + np.arange(len(ours)), pd.factorize(keys)[0])
+            codes.append(pd.factorize(own * len(ours.sizes) + ours.group)[0])
+        return codes
+
+    def _matches(self, first: Records, second: Records, names: str) -> Matches:
+        inverted = frequencies_inverted(first, second, self.ours.group)
+        if inverted.any():
+            caution(f"The allele frequencies of {names} look inverted, so they are not used to match alleles.")
+            first = first.without_frequency(inverted[self.ours.group])
+        found = match(first, second, self.policy)
+        far = np.count_nonzero(abs((first.frequency - 0.5) * found.sign - (second.frequency - 0.5)) > 0.5)
+        if far:
+            caution(f"{names} differ by over 0.5 in the frequency of {far} matched variants.")
+        return found
+
+
+def _trusted(study: Variants) -> Records:
+    """A saved table could not carry a doubt about the frequencies, so they are left out."""
+    return study.records.without_frequency() if study.table.attrs.get("eaf_inverted") else study.records
+
+
+def _values(table: pd.DataFrame, rows: np.ndarray | None) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for column in ("beta", "se", "eaf", "neg_log10_p", "n", *(name for name in PROXY if name in table)):
+        cells = table[column].to_numpy() if table[column].dtype == float else table[column].array
+        values[column] = cells if rows is None else pd.api.extensions.take(cells, rows, allow_fill=True)
+    if scale := table.attrs.get("scale"):
+        values["scale"] = pd.Categorical.from_codes(np.zeros(len(values["se"]), dtype=np.int8), pd.Index([scale]))
+    return values

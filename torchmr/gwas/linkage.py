@@ -11,12 +11,13 @@ def bit_planes(genotypes: np.ndarray) -> np.ndarray:
 
 @np.errstate(all="ignore")
 def haplotype_r(first: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """The correlation of the counted alleles of one variant and of each other, by maximum likelihood.
+    """The correlation of the counted alleles of one variant and each other, or row by row, by maximum likelihood.
 
     Only double heterozygotes have an unknown phase. The share of them in phase solves a cubic, and of its roots
     the likeliest is taken. A variant that does not vary gives NaN.
     """
-    n = np.bitwise_count(first[:, None, None] & others.swapaxes(0, 1)).sum(3, dtype=np.int32).astype(float)
+    planes = first.reshape(-1, *others.shape[1:]).swapaxes(0, 1)
+    n = np.bitwise_count(planes[:, None] & others.swapaxes(0, 1)).sum(3, dtype=np.int32).astype(float)
     total = 2 * n.sum((0, 1))
     both, neither, only_first, only_other = (
         (2 * n[a, b] + n[a, 1] + n[1, b]) / total for a, b in ((2, 2), (0, 0), (2, 0), (0, 2))

@@ -11,11 +11,13 @@ import pyarrow as pa
 import pyarrow.csv
 
 from torchmr.data.table import TableError
-from torchmr.gwas.alleles import Record, match
+from torchmr.gwas.alleles import Records, frequencies_inverted, match
+from torchmr.gwas.lookup import Variants, best, candidates, refuse
+from torchmr.gwas.notes import caution
 from torchmr.gwas.values import chromosomes
-from torchmr.gwas.variants import candidates, records
 
 COMPANIONS = {".bed": (".bim", ".fam"), ".pgen": (".pvar", ".psam")}
+CHECKED = 300  # variants from which a study's frequencies are judged
 
 
 class Panel:
@@ -28,7 +30,7 @@ class Panel:
         self.variants = pd.concat(tables, ignore_index=True)
         self.founders = [_founders(path.with_suffix(COMPANIONS[path.suffix][1])) for path in files]
         self.chrom, self.pos = pd.factorize(self.variants["chrom"])[0], self.variants["pos"].to_numpy(np.int64)
-        self._ids = pd.Index(self.variants["snp"].to_numpy(object), dtype=object) if len(self.pos) < 10**6 else None
+        self.lookup = Variants(self.variants)
 
     @classmethod
     def open(cls, source: "str | os.PathLike[str] | Panel") -> "Panel":
@@ -46,23 +48,34 @@ class Panel:
                 return _opened(files, tuple((state.st_size, state.st_ctime_ns, state.st_ino) for state in states))
         raise FileNotFoundError(f"There is no panel {source}: it needs .bed, .bim and .fam, or .pgen, .pvar and .psam.")
 
+    @property
+    def paths(self) -> list[Path]:
+        return [path.with_suffix(part) for path in self.files for part in (path.suffix, *COMPANIONS[path.suffix])]
+
     def locate(self, gwas: pd.DataFrame, strict: bool = True) -> np.ndarray:
         """Each variant's row in the panel, or -1. An id is enough, as for PLINK; a position needs matching alleles."""
-        if self._ids is not None and self._ids.is_unique:
-            rows = self._ids.get_indexer(pd.Index(gwas["snp"].to_numpy(object, na_value=""), dtype=object))
-            if (rows >= 0).all():
-                return rows
-        pairs = candidates(gwas, self.variants, f"The GWAS and the panel {self.name}" if strict else None)
-        left, right = pairs["left"].to_numpy(int), pairs["right"].to_numpy(int)
-        ours, theirs = gwas.iloc[left], self.variants.iloc[right].assign(eaf=np.nan)
-        same_id = ours["snp"].to_numpy(object, na_value="") == theirs["snp"].to_numpy(object, na_value="")
-        same_alleles = [
-            match(*pair, "forward").exact for pair in zip(records(ours, False), records(theirs), strict=True)
-        ]
-        rank = same_id + 2 * np.array(same_alleles, dtype=int)
-        order, rows = np.argsort(rank, kind="stable"), np.full(len(gwas), -1)
-        rows[left[order]] = np.where(rank[order] > 0, right[order], -1)  # the best of a variant's rows is written last
-        return rows
+        ours = Variants(gwas)
+        found = candidates(ours, self.lookup)
+        refuse(found.troubles(f"The GWAS and the panel {self.name}") if strict else {})
+        left, right = found.left, found.right
+        rank = (ours.ids.keys[left] == self.lookup.ids.keys[right]).astype(np.int64)
+        if not rank.all() or np.bincount(left, minlength=1).max() > 1:
+            theirs = Records.of(self.variants.iloc[right], np.full(len(right), np.nan))
+            rank += 2 * match(ours.records.take(left), theirs, "forward").exact
+        return best(left[rank > 0], right[rank > 0], rank[rank > 0], len(gwas))[0]
+
+    def check_frequencies(self, gwas: pd.DataFrame, rows: np.ndarray | None = None) -> bool:
+        """Whether a study's frequencies contradict the panel's. If so, it is marked and they are not used."""
+        some = np.flatnonzero(gwas["eaf"].notna().to_numpy() & (True if rows is None else rows >= 0))
+        some = some[:: 1 + len(some) // CHECKED]
+        sample = gwas.take(some)
+        found = self.locate(sample, strict=False) if rows is None else rows[some]
+        ours = Records.of(sample).take(np.flatnonzero(found >= 0))
+        if frequencies_inverted(ours, self.records(found[found >= 0])).any():
+            gwas.attrs["eaf_inverted"] = True
+            source = gwas.attrs.get("source", "The GWAS")
+            caution(f"{source}: the allele frequencies look inverted beside the panel's, and are not used.")
+        return bool(gwas.attrs.get("eaf_inverted"))
 
     def genotypes(self, rows: np.ndarray) -> np.ndarray:
         """[variant, person] counts; negative is missing."""
@@ -74,11 +87,11 @@ class Panel:
             counts[parts == part, : founders.sum()] = _read(self.files[part], len(founders), size, own)[:, founders]
         return counts
 
-    def records(self, rows: np.ndarray, genotypes: np.ndarray | None = None) -> list[Record]:
-        counts = self.genotypes(rows) if genotypes is None else genotypes
+    def records(self, rows: np.ndarray) -> Records:
+        counts = self.genotypes(rows)
         called = (counts >= 0).sum(1)
         frequencies = np.where(called > 0, counts.clip(min=0).sum(1) / np.maximum(2 * called, 1), np.nan)
-        return records(self.variants.iloc[rows].assign(eaf=frequencies))
+        return Records.of(self.variants.iloc[rows], frequencies)
 
 
 @functools.lru_cache(maxsize=2)

@@ -2,19 +2,20 @@
 
 import logging
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from torchmr.gwas.alleles import Policy, match
 from torchmr.gwas.clump import IN_LD, clump
-from torchmr.gwas.harmonise import harmonise, partners
+from torchmr.gwas.harmonise import Partners, Reasons, harmonise
+from torchmr.gwas.lookup import Variants, candidates, refuse
 from torchmr.gwas.panel import Panel
 from torchmr.gwas.read import read_gwas
 from torchmr.gwas.reference import PanelSource, find_proxies, random_variants, stand_ins
-from torchmr.gwas.variants import candidates, completed, frequencies_inverted, mark, records
+from torchmr.gwas.variants import completed
 
 log = logging.getLogger("torchmr")
 File = str | os.PathLike[str]
@@ -70,59 +71,57 @@ def prepare(
         return completed(read(path, snps=wanted["snp"].dropna(), positions=wanted["pos"].dropna()), str(path), ())
 
     sources = [read(path, p=p, region=region) for path in select or [studies[first]]]
-    selected = clump(sources, panel, p, r2, kb, keep_dropped=True, missing=missing)
+    selected, linked = choose(sources, panel, p, r2, kb, missing)
     if selected.empty:
         raise ValueError(f"No variant has a p up to {p:g}{f' in {region}' if region else ''}. Try a larger one.")
-    linked = selected["dropped"].eq(IN_LD).fillna(False)
-    log.info("%d candidates, of which %d are in LD with a stronger one.", len(selected), linked.sum())
-    selected = selected[~linked].drop(columns="index_snp").reset_index(drop=True)
+    log.info("%d candidates, of which %d are in LD with a stronger one.", len(selected) + linked, linked)
     random = random_variants(panel, background, seed) if background else None
     proxies = find_proxies(selected[selected["dropped"].isna()], panel, proxy_r2) if proxy_r2 else None
     own = look_up(studies[first], selected, random) if select or background else selected
     found = {name: _checked(look_up(studies[name], selected, random, proxies), panel) for name in others}
 
-    exposure = _checked(_from_exposure(selected, own, first), panel) if select else selected
+    exposure = _checked(from_exposure(selected, own, first), panel) if select else selected
     filled = {
         name: gwas if proxies is None else _filled(gwas, proxies, panel, palindromes) for name, gwas in found.items()
     }
     instruments = harmonise(exposure, filled, palindromes=palindromes, name=first)
     if random is None:
         return Prepared(instruments, None)
-    chosen = own.iloc[candidates(random, own, None)["right"].unique()]
+    chosen = own.iloc[np.unique(candidates(Variants(random), Variants(own)).right)]
     sample = harmonise(_checked(chosen, panel), found, palindromes=palindromes, name=first, quiet=True)
     return Prepared(instruments, sample[sample["dropped"].isna()].drop(columns="dropped").reset_index(drop=True))
 
 
+def choose(
+    sources: Sequence[pd.DataFrame], panel: Panel, p: float, r2: float, kb: float, missing: Literal["drop", "distance"]
+) -> tuple[pd.DataFrame, int]:
+    """The candidates, with their reasons, but for those in LD with a stronger one; and how many those are."""
+    table = clump(sources, panel, p, r2, kb, keep_dropped=True, missing=missing)
+    linked = table["dropped"].eq(IN_LD).to_numpy(bool, na_value=False)
+    return table[~linked].drop(columns="index_snp").reset_index(drop=True), int(linked.sum())
+
+
 def _filled(gwas: pd.DataFrame, proxies: pd.DataFrame, panel: Panel, palindromes: Policy) -> pd.DataFrame:
     """The study with stand-ins for the proxies' targets that it lacks."""
-    present = candidates(panel.variants.iloc[proxies["target"]], gwas, None)["left"]
-    extra = stand_ins(proxies.drop(index=present.unique()), gwas, panel, palindromes)
+    present = candidates(Variants(panel.variants.iloc[proxies["target"]]), Variants(gwas)).left
+    extra = stand_ins(proxies.drop(index=np.unique(present).tolist()), gwas, panel, palindromes)
     filled = pd.concat([gwas, extra], ignore_index=True)
     filled.attrs = gwas.attrs
     return filled
 
 
-def _from_exposure(selected: pd.DataFrame, exposure: pd.DataFrame, name: str) -> pd.DataFrame:
+def from_exposure(selected: pd.DataFrame, exposure: pd.DataFrame, name: str) -> pd.DataFrame:
     """The exposure's own records of variants that another GWAS selected. Only their identity is taken from that."""
-    if "trait" in exposure and exposure["trait"].nunique() > 1:
-        raise ValueError(f"{name} holds several traits. Choose one with its option trait.")
-    table = partners(selected, exposure, f"The selection GWAS and {name}", name, "auto")
-    pairs = zip(records(selected, False), records(table, False), strict=True)
-    unlike = [not (found := match(*pair, "forward")).sign and not found.exact for pair in pairs]
-    table["dropped"] = selected["dropped"].fillna(table["dropped"])
-    mark(table, unlike, f"{name}: alleles do not match the selected variant's")
-    return table.assign(snp=table["snp"].fillna(selected["snp"])).drop(columns="trait", errors="ignore")
+    ours, theirs, reasons = Variants(selected), Variants(exposure), Reasons(selected["dropped"])
+    partners = Partners.find(ours, theirs, ("The selection GWAS", name))
+    refuse(partners.troubles)
+    partners.mark(reasons, name)
+    found = match(ours.records.without_frequency(), theirs.records.take(partners.rows), "forward")
+    reasons.mark((found.sign == 0) & ~found.exact, f"{name}: alleles do not match the selected variant's")
+    table = exposure.drop(columns="trait", errors="ignore").reindex(partners.rows).reset_index(drop=True)
+    return table.assign(snp=table["snp"].fillna(selected["snp"]), dropped=reasons.column().astype("string"))
 
 
 def _checked(gwas: pd.DataFrame, panel: Panel) -> pd.DataFrame:
-    """Mark a study whose frequencies contradict the panel's."""
-    some = gwas[gwas["eaf"].notna()].head(500)
-    rows = panel.locate(some, strict=False)
-    pairs = zip(records(some[rows >= 0]), panel.records(rows[rows >= 0]), strict=True)
-    if frequencies_inverted(pairs):
-        gwas.attrs["eaf_inverted"] = True
-        warnings.warn(
-            f"{gwas.attrs.get('source')}: the frequencies look inverted beside the panel's, and are not used.",
-            stacklevel=3,
-        )
+    panel.check_frequencies(gwas)
     return gwas

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import warnings
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
@@ -13,8 +12,10 @@ import pandas as pd
 from torchmr.data.options import between
 from torchmr.data.table import TableError
 from torchmr.gwas import cache as stored
-from torchmr.gwas.source import Source, Wanted
+from torchmr.gwas.notes import caution
+from torchmr.gwas.source import Source
 from torchmr.gwas.values import chromosomes
+from torchmr.gwas.wanted import Wanted
 
 log = logging.getLogger("torchmr")
 
@@ -53,42 +54,58 @@ def read_gwas(
     cache : bool
         Keep a Parquet copy in the user's cache folder, which makes later look-ups quick.
     """
-    path, columns = Path(path).expanduser(), dict(columns or {})
-    wanted = Wanted(
+    wanted = Wanted.of(
         None if p is None else between("p", p, 1e-320, 1, ends=True),
-        None if snps is None else frozenset([snps] if isinstance(snps, str) else snps),
-        None if positions is None else frozenset(map(int, positions)),
+        None if snps is None else [snps] if isinstance(snps, str) else list(snps),
+        None if positions is None else list(positions),
     )
+    gwas = read_rows(Path(path).expanduser(), wanted, columns, region, trait, n, case_fraction, cache)
+    log.info("%s: %s", path, gwas.attrs.pop("description"))
+    gwas.attrs.pop("sha256", None)
+    return gwas
+
+
+def read_rows(
+    path: Path,
+    wanted: Wanted,
+    columns: Mapping[str, str | None] | None = None,
+    region: str | None = None,
+    trait: str | None = None,
+    n: float | None = None,
+    case_fraction: float | None = None,
+    cache: bool = False,
+) -> pd.DataFrame:
+    """`attrs` also has a `description` of the columns taken and, with the cache, the file's `sha256`."""
+    given = dict(columns or {})
     size = None if n is None else between("n", n, 1, float("inf"))
-    window = None if region is None else _window(region)
+    window = parse_region(region)
 
     def opened() -> tuple[Source, dict[str, Any]]:
-        source = Source(path, columns, trait)
+        source = Source(path, given, trait)
         layout = source.layout
         layout.n = size or layout.n
         about = {"format": layout.format.name, "columns": layout.columns, "scale": layout.scale}
         return source, about | {"description": str(layout), "notes": layout.notes}
 
     if cache and path.is_file():
-        copy = stored.cache_file(path, [columns, trait, size])
+        copy = stored.cache_file(path, [given, trait, size])
         if not copy.exists():
             source, about = opened()
-            stored.write(copy, source.read(Wanted()), about)
+            stored.write(copy, source.read(Wanted()), about | {"sha256": stored.checksum(path)})
         found, about = stored.read(copy, wanted)
         parts: Iterable[pd.DataFrame] = [found]
     else:
         source, about = opened()
         parts = source.read(wanted)
-    gwas = pd.concat([_narrowed(part, window, trait) for part in parts], ignore_index=True)
+    gwas = pd.concat([narrowed(part, window, trait) for part in parts], ignore_index=True)
     if (
         trait is not None
         and about["format"] != "GWAS-VCF"
-        and ("trait" not in gwas or (gwas.empty and wanted == Wanted()))
+        and ("trait" not in gwas or (gwas.empty and wanted.p is None and not wanted.listed))
     ):
         raise TableError(f"{path} has no trait {trait}.")
-    log.info("%s: %s", path, about.pop("description"))
     for note in about.pop("notes"):
-        warnings.warn(f"{path}: {note}", stacklevel=2)
+        caution(f"{path}: {note}")
     if case_fraction is not None:
         if about["scale"] in ("log_odds", "standardised"):
             raise ValueError(f"case_fraction is for a linear model of a 0/1 trait, but {path} is {about['scale']}.")
@@ -98,14 +115,16 @@ def read_gwas(
     return gwas
 
 
-def _window(region: str) -> tuple[str, int, int]:
+def parse_region(region: str | None) -> tuple[str, int, int] | None:
+    if region is None:
+        return None
     parts = re.fullmatch(r"(\w+):(\d+)-(\d+)", re.sub(r"[\s,]", "", region))
     if not parts or int(parts[2]) > int(parts[3]):
         raise ValueError(f"A region is CHR:FROM-TO, such as 1:55000000-56000000, not {region!r}.")
     return chromosomes(pd.Series([parts[1]]))[0], int(parts[2]), int(parts[3])
 
 
-def _narrowed(part: pd.DataFrame, window: tuple[str, int, int] | None, trait: str | None) -> pd.DataFrame:
+def narrowed(part: pd.DataFrame, window: tuple[str, int, int] | None, trait: str | None = None) -> pd.DataFrame:
     if window is not None:
         if len(part) and part["pos"].isna().all():
             raise ValueError("A region needs positions, and the file has none.")

@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 
 from torchmr.data.options import between
-from torchmr.gwas.alleles import Policy, match
+from torchmr.gwas.alleles import Policy, Records, match
 from torchmr.gwas.clump import leaders, panel_planes
 from torchmr.gwas.harmonise import harmonise
 from torchmr.gwas.linkage import haplotype_r
 from torchmr.gwas.panel import Panel
-from torchmr.gwas.variants import completed, frequencies_inverted, records
+from torchmr.gwas.variants import completed
 
 PanelSource = str | os.PathLike[str] | Panel
 MOST_LINKED = 20_000
@@ -33,9 +33,9 @@ def ld_matrix(variants: pd.DataFrame, panel: PanelSource, palindromes: Policy = 
         raise ValueError(f"An LD matrix takes up to {MOST_LINKED:,} variants, each with one effect allele.")
     rows = panel.locate(table)
     genotypes = panel.genotypes(rows.clip(min=0))
-    theirs = panel.records(rows, genotypes)
-    inverted = table.attrs.get("eaf_inverted") or frequencies_inverted(zip(records(table), theirs, strict=True))
-    found = [match(*pair, palindromes) for pair in zip(records(table, not inverted), theirs, strict=True)]
+    ours = Records.of(table).without_frequency(panel.check_frequencies(table, rows))
+    matches = match(ours, panel.records(rows.clip(min=0)), palindromes)
+    found = [matches.kinds[code] for code in matches.codes]
     values = np.ma.masked_less(genotypes, 0).astype(float)
     centred = (values - values.mean(1, keepdims=True)).filled(0)
     sizes = np.linalg.norm(centred, axis=1)
@@ -45,7 +45,7 @@ def ld_matrix(variants: pd.DataFrame, panel: PanelSource, palindromes: Policy = 
             raise ValueError(
                 f"The LD of {snp} has no known sign: {reason}. Leave it out, or choose another palindrome policy."
             )
-    scaled = centred * (np.array([each.sign for each in found]) / sizes)[:, None]
+    scaled = centred * (matches.sign / sizes)[:, None]
     matrix = scaled @ scaled.T * (panel.chrom[rows, None] == panel.chrom[rows])
     return pd.DataFrame(matrix, index=table["snp"].tolist(), columns=table["snp"].tolist())
 
@@ -67,7 +67,7 @@ def find_proxies(variants: pd.DataFrame, panel: PanelSource, r2: float = 0.8, kb
             rows + near[order].tolist(),
             correlations + r[order].tolist(),
         )
-    frequencies = [record.frequency for record in panel.records(np.array(rows, dtype=int))]
+    frequencies = panel.records(np.array(rows, dtype=int)).frequency
     return panel.variants.iloc[rows].assign(eaf=frequencies, target=targets, r=correlations).reset_index(drop=True)
 
 

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -16,29 +15,10 @@ from torchmr.data import table_file
 from torchmr.data.table import Table, TableError
 from torchmr.gwas.layout import KNOWN, VCF_FIELDS, Layout, detect
 from torchmr.gwas.values import Cells, disagreeing, p_of_z, standard_table
+from torchmr.gwas.wanted import Wanted
 
 CHUNK = 1 << 24  # bytes
 SAMPLE = 20_000  # rows from which the file's habits are judged
-
-
-@dataclass(frozen=True)
-class Wanted:
-    """Rows with a small enough p, which also have one of the ids or positions if any are given."""
-
-    p: float | None = None
-    snps: frozenset[str] | None = None
-    positions: frozenset[int] | None = None
-
-    @property
-    def listed(self) -> bool:
-        return self.snps is not None or self.positions is not None
-
-    def select(self, gwas: pd.DataFrame) -> pd.DataFrame:
-        if self.p is not None:
-            gwas = gwas[gwas["neg_log10_p"] >= -np.log10(self.p)]
-        if not self.listed:
-            return gwas
-        return gwas[gwas["snp"].isin(list(self.snps or ())) | gwas["pos"].isin(list(self.positions or ()))]
 
 
 class Source:
@@ -121,23 +101,23 @@ class Source:
 
     def _possible(self, part: pa.Table, wanted: Wanted) -> np.ndarray:
         """The rows that could be wanted, judged from one or two raw columns. Any doubt keeps a row."""
-        columns, keep = self.layout.columns, np.ones(len(part), dtype=bool)
+        columns, (strong, listed) = self.layout.columns, np.ones((2, len(part)), dtype=bool)
         try:
             if wanted.p is not None and (role := next((r for r in ("neg_log10_p", "p") if r in columns), None)):
                 # A capped p-value may stand for a far smaller one.
                 values, limit = _numbers(part[columns[role]]), max(wanted.p * 1.001, 1e-15)
-                keep &= ~(
+                strong = ~(
                     np.abs(values) < -np.log10(limit) if role == "neg_log10_p" else (values > limit) & (values <= 1)
                 )
             if wanted.listed and "snp" in columns and (wanted.positions is None or "pos" in columns):
                 ids = pc.utf8_trim_whitespace(part[columns["snp"]].cast(pa.large_string()))
                 plain = pc.and_(pc.starts_with(ids, "rs"), pc.invert(pc.match_substring(ids, ",")))
-                listed = pc.or_(pc.is_in(ids, pa.array(list(wanted.snps or ()), pa.large_string())), pc.invert(plain))
-                near = np.isin(_numbers(part[columns["pos"]]), list(wanted.positions)) if wanted.positions else False
-                keep &= listed.fill_null(True).to_numpy() | near
+                named = pc.is_in(ids, pa.array([], ids.type) if wanted.snps is None else wanted.snps)
+                near = wanted.positions is not None and np.isin(_numbers(part[columns["pos"]]), wanted.positions)
+                listed = pc.or_(named, pc.invert(plain)).fill_null(True).to_numpy() | near
         except pa.ArrowInvalid:  # unusual spellings are for the full reader
             pass
-        return np.flatnonzero(keep)
+        return np.flatnonzero(strong | listed if wanted.either else strong & listed)
 
 
 def _numbers(cells: pa.ChunkedArray) -> np.ndarray:

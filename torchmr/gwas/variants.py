@@ -1,17 +1,14 @@
-"""What clumping and harmonising share: checked GWAS tables, repeated records, and finding a variant elsewhere."""
+"""What clumping and harmonising share: checked GWAS tables, and repeated records."""
 
-import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
 from torchmr.data.table import TableError
-from torchmr.gwas.alleles import Record, match
 from torchmr.gwas.values import COLUMNS, chromosomes
 
-LEAST_OPPOSITE, MOST_OPPOSITE = 3, 0.25  # variants whose frequencies contradict their letters: a count and a share
-LEAST_OVERLAP, OVERLAP_FROM = 0.1, 10
+COPY = "a copy of another record"
 
 
 def completed(gwas: pd.DataFrame, name: str, needed: Sequence[str]) -> pd.DataFrame:
@@ -35,11 +32,6 @@ def completed(gwas: pd.DataFrame, name: str, needed: Sequence[str]) -> pd.DataFr
     return table
 
 
-def records(gwas: pd.DataFrame, frequencies: bool = True) -> list[Record]:
-    effect, other = (gwas[column].fillna("").tolist() for column in ("effect_allele", "other_allele"))
-    return list(map(Record, effect, other, (gwas["eaf"] * (1 if frequencies else np.nan)).tolist()))
-
-
 def mark(table: pd.DataFrame, rows: object, reason: str) -> None:
     """Give a reason to the rows that have none yet."""
     chosen = np.asarray(rows, dtype=bool)
@@ -60,50 +52,5 @@ def mark_repeats(table: pd.DataFrame) -> None:
     )
     copies = rows.duplicated()
     conflicts = rows[~copies].duplicated([*key, "pair"], keep=False)
-    mark(table, table.index.isin(copies.index[copies]), "a copy of another record")
+    mark(table, table.index.isin(copies.index[copies]), COPY)
     mark(table, table.index.isin(conflicts.index[conflicts]), "its records disagree")
-
-
-def candidates(first: pd.DataFrame, second: pd.DataFrame, names: str | None, by: str = "auto") -> pd.DataFrame:
-    """Rows (`left`, `right`) that may be one variant: by id, or else by position if the builds can be trusted.
-
-    With the tables' `names`, builds that seem to differ are an error where ids are not enough.
-    """
-    columns = ["snp", "chrom", "pos"]
-    left = first[columns].assign(left=np.arange(len(first)))
-    near = second["snp"].isin(first["snp"].dropna()) | second["pos"].isin(first["pos"].dropna())
-    right = second.loc[near, columns].assign(right=np.flatnonzero(near))
-    by_id = left.dropna(subset="snp").merge(right, on="snp")
-    shared = by_id[by_id["snp"].str.startswith("rs")].dropna(subset=["pos_x", "pos_y"])
-    builds_differ = len(shared) > 0 and (shared["pos_x"] != shared["pos_y"]).mean() > 0.5
-    rest = left if by == "position" else left[~left["left"].isin(by_id["left"])]
-    if by == "id" or (by == "auto" and rest.empty):
-        return by_id[["left", "right"]]
-    needed = by == "position" or not (rest["snp"].str.startswith("rs").all() and len(shared))
-    by_place = rest.dropna(subset=["chrom", "pos"]).merge(right, on=["chrom", "pos"])
-    found = pd.concat([by_place] if by == "position" else [by_id] if builds_differ else [by_id, by_place])
-    sparse = not len(shared) and len(first) >= OVERLAP_FROM and found["left"].nunique() < LEAST_OVERLAP * len(first)
-    if names and ((builds_differ and needed) or sparse):
-        evidence = "their shared rsIDs have different positions" if builds_differ else "few of the variants are in both"
-        raise ValueError(
-            f"{names} seem to be on different genome builds, or to cover different variants: {evidence}. Give them "
-            "rsIDs, or lift one over."
-        )
-    return found[["left", "right"]]
-
-
-@functools.lru_cache(maxsize=4096)
-def _sign_of_letters(*alleles: str) -> int:
-    """The sign where the letters alone settle it, or 0."""
-    first, second = Record(alleles[0], alleles[1], np.nan), Record(alleles[2], alleles[3], np.nan)
-    return match(first, second, "drop").sign if first.single_base and second.single_base else 0
-
-
-def frequencies_inverted(pairs: Iterable[tuple[Record, Record]]) -> bool:
-    """Whether frequencies contradict the letters too often, as when one is of the other allele or of the minor one."""
-    offsets = [
-        (first.frequency - 0.5, _sign_of_letters(*first[:2], *second[:2]) * (second.frequency - 0.5))
-        for first, second in pairs
-    ]
-    opposite = [a * b < 0 for a, b in offsets if abs(a) > 0.1 and abs(b) > 0.1]
-    return sum(opposite) >= LEAST_OPPOSITE and sum(opposite) > MOST_OPPOSITE * len(opposite)
