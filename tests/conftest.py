@@ -39,3 +39,8 @@ def scz():
 @pytest.fixture(scope="session")
 def scz_background():
     return mr.read_pairs(shared("pcmr/scz_mdd_background.csv.gz"))
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    return mr.simulate.files(tmp_path_factory.mktemp("gwas"))

@@ -15,7 +15,10 @@ ALLOWED = {
     "gwas": {"data"},
     "methods": {"data", "inference"},
     "simulate": {"data", "inference"},
-    "cli": {"gwas", "data", "inference", "methods", "simulate"},
+    "scanning": {"data", "inference", "gwas", "methods"},
+    "plot": {"data"},
+    "report": {"data", "plot", "scanning", "methods"},
+    "cli": {"scanning", "report", "gwas", "data", "inference", "methods", "simulate"},
 }
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
 
@@ -33,8 +36,8 @@ def test_a_layer_imports_only_from_those_above_it(layer):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     if "height.tsv.gz" in page.read_text():
-        monkeypatch.chdir(tmp_path)
         (tmp_path / "panel").mkdir()
         files = {"height.tsv.gz": "ukb_height_chr22.fastGWA.gz", "disease.tsv.gz": "PH251_chr21_22.txt.gz"}
         files |= {f"panel/eur.{part}": f"1000G_eur_chr22.{part}" for part in ("bed", "bim", "fam")}

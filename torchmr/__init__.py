@@ -43,6 +43,9 @@ if TYPE_CHECKING:
     from torchmr.methods.registry import fit as fit
     from torchmr.methods.sensitivity.analysis import Sensitivity as Sensitivity
     from torchmr.methods.two_stage import TwoStage as TwoStage
+    from torchmr.scanning.api import merge_scan as merge_scan
+    from torchmr.scanning.api import scan as scan
+    from torchmr.scanning.folder import open_results as open_results
 
 # Names load on first use, so that `torchmr --help` does not wait for torch.
 _HOMES = {
@@ -54,6 +57,8 @@ _HOMES = {
     "gwas.harmonise": ("harmonise",),
     "gwas.prepare": ("prepare",),
     "gwas.reference": ("ld_matrix",),
+    "scanning.api": ("scan", "merge_scan"),
+    "scanning.folder": ("open_results",),
     "data.grouped": ("GroupedPairs",),
     "data.traits": ("Traits",),
     "data.pairs": ("Pairs", "read_pairs"),

@@ -3,10 +3,12 @@
 import sys
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from torchmr.cli.shared import Settings, Several, Switch, check_outputs, counted, distribute, note
+from torchmr.cli.scan import summarise
+from torchmr.cli.shared import Settings, Several, Switch, check_outputs, configured, counted, layout, note
 
 
 def fit(
@@ -55,36 +57,44 @@ def fit(
     device
         auto, cpu, cuda or cuda:N. auto takes a GPU, if there is one, for a large job.
     out
-        Write the results table to this .csv, .tsv or .parquet file.
+        Write the results table to this .csv, .tsv or .parquet file; a name without a suffix makes a results folder.
     format
         What to print when there is no --out.
     overwrite
-        Replace the --out file if it exists.
+        Replace --out if it exists.
     """
-    from torchmr.cli.reading import reader
+    from torchmr.cli.reading import read
     from torchmr.data.correlation import read_correlations
     from torchmr.data.export import SEPARATORS, delimited, write_table
     from torchmr.data.grouped import GroupedPairs
+    from torchmr.data.layout import laid_out, make_layout
     from torchmr.data.pairs import Pairs
     from torchmr.data.result import render, results_table
     from torchmr.data.traits import Traits
     from torchmr.inference.execution import choose_device
-    from torchmr.methods.registry import STANDARD, fit_each, method_class
+    from torchmr.methods.registry import STANDARD, data_kind, fit_each, labelled, method_class
 
     standard = ("flowmr",) if stages else STANDARD[GroupedPairs if proportion else Traits if traits else Pairs]
     standard = tuple(name for name in standard if method_class(name).uses_ld or ld_matrix is None)
-    names = standard if method is None else filter(str.strip, method.split(","))
-    classes = {cls.name: cls for cls in map(method_class, names)}
-    models = [classes[name](**options) for name, options in distribute(settings, classes).items()]
+    models = configured(",".join(standard) if method is None else method, settings)
+    kind, related = data_kind(models), layout(proportion, traits, stages, noise_corr)
+    if out is not None and (out.is_dir() or not out.suffix):
+        from torchmr.scanning.api import scan
+
+        started = time.perf_counter()
+        tables = {"instruments": table, "background": background, "ld_matrix": ld_matrix, **related}
+        folder = scan(out=out, methods=models, seed=seed, device=device, overwrite=overwrite, load=False, **tables)
+        return summarise(folder, started)
     check_outputs([out], [table, background, noise_corr, ld_matrix], overwrite)
     choose_device(device)
-    read = reader(models, proportion, traits, stages, noise_corr)
-    data = read(table, None)
+    data = read(table, partial(laid_out, kind, make_layout(kind, **related)))
+    if isinstance(data, Traits):
+        note(f"Stages: {', '.join(f'{name} {stage:g}' for name, stage in zip(data.names, data.stages, strict=True))}.")
     data = data if ld_matrix is None else data.with_ld(read_correlations(ld_matrix))
-    inputs = {} if background is None else {"background": read(background, data)}
+    inputs: dict[str, Any] = {} if background is None else {"background": read(background, data.like)}
 
     started = time.perf_counter()
-    results = fit_each(data, models, seed=seed, device=device, **inputs)
+    results = fit_each(data, labelled(models), seed=seed, device=device, **inputs)
     frame = results_table(results)
     note(f"Fitted {counted(len(data), 'pair')} in {time.perf_counter() - started:.2f} s.")
     troubled = frame[frame["status"] != "ok"]

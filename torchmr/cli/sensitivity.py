@@ -75,8 +75,9 @@ def sensitivity(
     overwrite
         Replace the --out file if it exists.
     """
-    from torchmr.cli.reading import reader
+    from torchmr.cli.reading import read
     from torchmr.data.export import SEPARATORS, delimited, write_table
+    from torchmr.data.pairs import Pairs
     from torchmr.methods.ivw import IVW
     from torchmr.methods.sensitivity.analysis import Sensitivity
 
@@ -94,7 +95,7 @@ def sensitivity(
         )
     if confounder and not confounder_outcome:
         raise ValueError("--confounder needs --confounder-outcome, the confounder's effect on the outcome.")
-    result = None if table is None else IVW()(reader([IVW()], (), None, None, None)(table, None))
+    result = None if table is None else IVW()(read(table, Pairs.from_table))
     analysis = Sensitivity(result, estimate=estimate, estimator=estimator, **published)
     tables = {"grid": analysis.grid, "quartiles": analysis.quartiles, "tipping": analysis.tipping_points}
     frame = tables[show](**tried, **confounders)

@@ -3,7 +3,7 @@
 import inspect
 import json
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,12 +14,55 @@ Several = Annotated[tuple[str, ...], Parameter(negative=(), consume_multiple=Tru
 Switch = Annotated[bool, Parameter(negative=())]
 
 
+class Failed(Exception):
+    """The command finished, but some of its inputs could not be used."""
+
+
 def note(text: str) -> None:
-    print(text, file=sys.stderr)
+    from torchmr.data.summary import printable
+
+    print(printable(text), file=sys.stderr)
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def configured(methods: str, settings: Iterable[str]) -> list[Any]:
+    """Modules from `--method` and `--set`."""
+    from torchmr.methods.registry import method_class
+
+    classes = {cls.name: cls for cls in map(method_class, filter(str.strip, methods.split(",")))}
+    return [classes[name](**options) for name, options in distribute(settings, classes).items()]
+
+
+def layout(
+    proportion: Sequence[str], traits: str | None, stages: str | None, noise_corr: Path | None
+) -> dict[str, Any]:
+    """The options that say how several studies or traits relate."""
+    return {
+        "proportion": _shares(proportion) or None,
+        "traits": traits and [name.strip() for name in traits.split(",")],
+        "stages": [_number("--stages", stage) for stage in stages.split(",")] if stages else None,
+        "noise_corr": noise_corr,
+    }
+
+
+def _shares(settings: Sequence[str]) -> dict[str, float]:
+    shares = {}
+    for setting in ",".join(settings).split(",") if settings else ():
+        name, equals, share = setting.partition("=")
+        if not equals or name.strip() in shares:
+            raise ValueError(f"Cannot use --proportion {setting}. Write NAME=SHARE once for each study, as in men=1.")
+        shares[name.strip()] = _number("--proportion", share)
+    return shares
+
+
+def _number(flag: str, text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise ValueError(f"{flag} needs numbers, not {text!r}.") from None
 
 
 def distribute(

@@ -230,6 +230,12 @@ class Batch:
         codes = labels.flat(self.batch_shape)
         return labels.text(codes if pairs is None else codes[pairs])
 
+    def problem_names(self, pairs: np.ndarray | None = None) -> pd.Index:
+        """One name for each problem, for tables whose rows have their own exposure and outcome."""
+        first, second = self.pair_names("exposure", pairs), self.pair_names("outcome", pairs)
+        named = self.is_named("exposure"), self.is_named("outcome")
+        return first.astype(str) + " -> " + second.astype(str) if all(named) else second if named[1] else first
+
     def _snp_names(self, pair: np.ndarray, slot: np.ndarray) -> Any:
         if "snp" not in self.labels:
             return slot

@@ -1,6 +1,7 @@
 """From the rows of an instrument table to pairs: which rows belong together, and which are left out."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,17 @@ from torchmr.data.labels import Labels
 from torchmr.data.table import FALSE, MISSING, Table, TableError, canonical
 
 SUMMARY_ROWS = ("total", "grand total", "sum", "mean", "average", "all")
+OPTIONAL = ("n_exposure", "n_outcome", "rho")
+MARKED = "marked as dropped"
+# What a results folder keeps beside the numbers, with TwoSampleMR's spellings.
+CARRIED = {
+    "snp": ("snp",),
+    "chrom": ("chrom", "chr", "chr_exposure"),
+    "pos": ("pos", "pos_exposure"),
+    "effect_allele": ("effect_allele", "effect_allele_exposure"),
+    "other_allele": ("other_allele", "other_allele_exposure"),
+    "scale_outcome": ("scale_outcome", "units_outcome"),
+}
 
 
 class Instruments:
@@ -24,6 +36,7 @@ class Instruments:
         self._values = {name: table.numbers(name) for name in names}
         self._used = np.ones(len(table.frame), dtype=bool)
         self._reasons: dict[str, int] = {}
+        self._why = np.full(len(table.frame), -1, dtype=np.int8)  # a place in `_reasons`
         sides = {side: self._trait(side) for side in ("exposure", "outcome")}
         for side in filter(self._is_named, sides):
             self._check_spelling(side, sides[side])
@@ -33,7 +46,7 @@ class Instruments:
         if not present.any():
             raise TableError(f"{table.source} has no rows.")
         key = sides["exposure"].codes * len(sides["outcome"].names) + sides["outcome"].codes
-        pair = np.full(len(key), -1)
+        self._pair = pair = np.full(len(key), -1)
         pair[present], keys = pd.factorize(key[present])
         codes = dict(zip(sides, np.divmod(keys, len(sides["outcome"].names)), strict=True))
         self.labels = {side: Labels(codes[side], sides[side].names) for side in sides if self._is_named(side)}
@@ -63,6 +76,24 @@ class Instruments:
         """Effects and standard errors as [row, trait]."""
         beta, se = zip(*map(self.effect, traits), strict=True)
         return np.stack(beta, 1), np.stack(se, 1)
+
+    def tidy(self) -> pd.DataFrame:
+        """Every pair's rows under the standard names, each with its `pair` and any reason that it is `dropped`."""
+        table, rows = self.table, np.flatnonzero(self._pair >= 0)
+        rows = rows[np.argsort(self._pair[rows], kind="stable")]
+        columns: dict[str, Any] = {"pair": self._pair[rows]}
+        for name, spellings in CARRIED.items():
+            if found := next((each for each in spellings if each in table), None):
+                codes, texts = table.codes(found)
+                columns[name] = pd.Categorical.from_codes(codes[rows], texts)
+        columns |= {name: values[rows] for name, values in self._values.items()}
+        columns |= {name: table.numbers(name)[rows] for name in OPTIONAL if name in table}
+        reasons = pd.Series(pd.Index(list(self._reasons), dtype=str).take(self._why[rows], fill_value=np.nan))
+        if MARKED in self._reasons:
+            reasons = reasons.mask(
+                reasons == MARKED, table.cells("dropped").iloc[rows].astype(str).reset_index(drop=True)
+            )
+        return pd.DataFrame(columns | {"dropped": reasons.astype("category")}, copy=False)
 
     def _is_named(self, side: str) -> bool:
         return side in self.table or f"id_{side}" in self.table
@@ -112,11 +143,12 @@ class Instruments:
         count = int(np.count_nonzero(rows & self._used))
         if count:
             self._reasons[reason] = self._reasons.get(reason, 0) + count
+            self._why[rows & self._used] = list(self._reasons).index(reason)
             self._used &= ~rows
 
     def _leave_out_unusable(self) -> None:
         if "dropped" in self.table:
-            self._leave_out(~self.table.among("dropped", MISSING + FALSE), "marked as dropped")
+            self._leave_out(~self.table.among("dropped", MISSING + FALSE), MARKED)
         if "mr_keep" in self.table:
             self._leave_out(~self.table.flags("mr_keep"), "mr_keep is FALSE")
         for name, values in self._values.items():

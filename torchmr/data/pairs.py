@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchmr.data.batch import Batch
 from torchmr.data.block import Axes
-from torchmr.data.instruments import Instruments
+from torchmr.data.instruments import OPTIONAL, Instruments
 from torchmr.data.table import Table
 
 
@@ -88,7 +88,7 @@ class Pairs(Batch):
     @classmethod
     def from_table(cls, table: Table) -> Self:
         instruments = Instruments(table, ["exposure", "outcome"])
-        sizes = {name: instruments.numbers(name) for name in ("n_exposure", "n_outcome", "rho") if name in table}
+        sizes = {name: instruments.numbers(name) for name in OPTIONAL if name in table}
         pairs = cls(*instruments.effect("exposure"), *instruments.effect("outcome"), **sizes)
         return pairs.with_rows(instruments.rows, instruments.labels)
 

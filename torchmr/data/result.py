@@ -86,11 +86,7 @@ class Result:
         keys, places = list(self.terms), np.tile(np.arange(len(terms)), pairs)
         problem = {}
         if isinstance(keys[0], tuple):
-            first, second = table["exposure"], table["outcome"]
-            named = self.data.is_named("exposure"), self.data.is_named("outcome")
-            problem["problem"] = (
-                first.astype(str) + " -> " + second.astype(str) if all(named) else second if named[1] else first
-            )
+            problem["problem"] = self.data.problem_names(rows)
             keys, *sides = map(list, zip(*keys, strict=True))
             table = {side: pd.Index(names).take(places) for side, names in zip(table, sides, strict=True)}
         table["method"] = pd.Index([label]).take(np.zeros(pairs * len(terms), dtype=np.intp))
@@ -134,14 +130,14 @@ class Result:
 
 def results_table(results: Mapping[str, Result]) -> pd.DataFrame:
     """One table of several methods' results for the same data, in which each pair's rows are together."""
-    return _table(results)[0]
+    return table_and_pairs(results)[0]
 
 
 def render(results: Mapping[str, Result], form: Callable[..., str] = as_text, max_pairs: int | None = None) -> str:
-    return form(*_table(results), {label: result.notes for label, result in results.items()}, max_pairs)
+    return form(*table_and_pairs(results), {label: result.notes for label, result in results.items()}, max_pairs)
 
 
-def _table(results: Mapping[str, Result]) -> tuple[pd.DataFrame, np.ndarray]:
+def table_and_pairs(results: Mapping[str, Result]) -> tuple[pd.DataFrame, np.ndarray]:
     """The table, and each row's pair."""
     frames = [result._frame(label) for label, result in results.items()]
     table = pd.concat(frames, ignore_index=True) if len(frames) > 1 else frames[0]

@@ -28,6 +28,8 @@ class Status(IntEnum):
     NOT_APPLICABLE = 17
     COLLINEAR = 18
     WEAK_INSTRUMENTS = 19
+    INPUT_ERROR = 20
+    SAME_STUDY = 21
 
     @property
     def label(self) -> str:
@@ -63,4 +65,6 @@ _MEANINGS = {
     Status.NOT_APPLICABLE: "the pair has no such term, and the table no such row",
     Status.COLLINEAR: "the exposure effects cannot be told apart from each other, or from an intercept",
     Status.WEAK_INSTRUMENTS: "the exposure effects are no larger than their errors would make them",
+    Status.INPUT_ERROR: "a file of the pair could not be read or matched; the reason says why",
+    Status.SAME_STUDY: "the exposure and the outcome are the same study",
 }

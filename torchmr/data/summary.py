@@ -72,7 +72,7 @@ def _arrow(row: Row) -> str:
     return f"{row['exposure']} -> {row['outcome']}"
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A trait's name must not be able to send control codes to the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
@@ -104,7 +104,7 @@ def as_text(table: pd.DataFrame, pair: np.ndarray, notes: Mapping[str, Notes | N
             lines.append("")
         for remark in remarks:
             lines += textwrap.wrap(remark, LINE_WIDTH, initial_indent="  ", subsequent_indent="    ")
-        paragraphs.append("\n".join(map(_printable, lines)))
+        paragraphs.append("\n".join(map(printable, lines)))
     return "\n\n".join(paragraphs)
 
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import uuid
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from torchmr import __version__
+from torchmr.data.export import replacing
 from torchmr.gwas.lookup import rs_numbers
 from torchmr.gwas.wanted import Wanted
 
 LAYOUT = 2  # of the copy; raising it makes every older copy a miss
 GROUP = 8192  # rows; a look-up reads only the groups that hold its variants
+TOGETHER = 64  # groups
 
 
 def cache_file(source: Path, options: Any) -> Path:
@@ -38,8 +39,8 @@ def checksum(path: Path) -> str:
 
 def write(path: Path, parts: Iterable[pd.DataFrame], about: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)  # unpublished results stay private
-    draft, writer = path.with_name(f".{uuid.uuid4().hex}.part"), None
-    try:
+    with replacing(path) as draft:
+        writer = None
         for part in parts:
             table = pa.Table.from_pandas(part, preserve_index=False)
             table = table.append_column("rs", rs_numbers(table["snp"]))
@@ -51,11 +52,8 @@ def write(path: Path, parts: Iterable[pd.DataFrame], about: dict[str, Any]) -> N
             writer.write_table(table, GROUP)
         assert writer is not None
         writer.close()
-        for stale in path.parent.glob(path.name.split("-")[0] + "-*.parquet"):
-            stale.unlink(missing_ok=True)
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+    for stale in set(path.parent.glob(path.name.split("-")[0] + "-*.parquet")) - {path}:
+        stale.unlink(missing_ok=True)
 
 
 def read(path: Path, wanted: Wanted) -> tuple[pd.DataFrame, dict[str, Any]]:
@@ -63,8 +61,9 @@ def read(path: Path, wanted: Wanted) -> tuple[pd.DataFrame, dict[str, Any]]:
         keep = wanted.keeps(lambda name: file.read([name])[name], file.metadata.num_rows)
         sizes = np.array([file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)], dtype=np.int64)
         groups = np.unique(np.searchsorted(sizes.cumsum(), np.flatnonzero(keep), side="right"))
-        inside = np.repeat(np.isin(np.arange(len(sizes)), groups), sizes)
-        table = file.read_row_groups(groups.tolist(), file.schema_arrow.names[:-1], use_pandas_metadata=True).filter(
-            keep[inside]
-        )
-        return table.to_pandas(), json.loads(file.schema_arrow.metadata[b"torchmr"])
+        tables, starts = [], sizes.cumsum() - sizes
+        for run in np.array_split(groups, 1 + len(groups) // TOGETHER):
+            inside = np.concatenate([keep[:0], *(keep[starts[group] :][: sizes[group]] for group in run)])
+            table = file.read_row_groups(run.tolist(), file.schema_arrow.names[:-1], use_pandas_metadata=True)
+            tables.append(table.filter(inside))
+        return pa.concat_tables(tables).to_pandas(), json.loads(file.schema_arrow.metadata[b"torchmr"])

@@ -28,8 +28,8 @@ def z_of_p(neg_log10_p: np.ndarray) -> np.ndarray:
 
 def chromosomes(names: pd.Series) -> pd.Series:
     codes, found = pd.factorize(names)
-    plain = pd.Index(found).astype(str).str.upper().str.removeprefix("CHR").str.removesuffix(".0").str.lstrip("0")
-    return pd.Series(pd.array([*(CHROMOSOMES.get(name, name) for name in plain), None], dtype="string")[codes])
+    plain = [str(name).upper().removeprefix("CHR").removesuffix(".0").lstrip("0") for name in found.tolist()]
+    return pd.Series(pd.array([*(CHROMOSOMES.get(name, name) for name in plain), None], dtype="string").take(codes))
 
 
 class Cells:

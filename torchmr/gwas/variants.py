@@ -1,13 +1,17 @@
 """What clumping and harmonising share: checked GWAS tables, and repeated records."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from torchmr.data.table import TableError
 from torchmr.gwas.values import COLUMNS, chromosomes
 
+NUMBERS = ("beta", "se", "eaf", "neg_log10_p", "n")
 COPY = "a copy of another record"
 
 
@@ -18,13 +22,22 @@ def completed(gwas: pd.DataFrame, name: str, needed: Sequence[str]) -> pd.DataFr
     absent = [column for column in needed if column not in gwas]
     if absent or not ("snp" in gwas or {"chrom", "pos"} <= set(gwas.columns)):
         raise TableError(f"{name} has no column {', '.join(absent or ['snp'])}. Use read_gwas, or its column names.")
-    own = dict(pd.DataFrame(gwas).reset_index(drop=True))  # without attrs, which pandas copies at every step
-    blank = pd.Series(np.nan, index=range(len(gwas)))
-    own |= {column: own.get(column, blank).astype(float) for column in ("beta", "se", "eaf", "neg_log10_p", "n")}
-    own |= {c: own.get(c, blank).astype("string").str.strip().str.upper() for c in ("effect_allele", "other_allele")}
-    own |= {"chrom": chromosomes(own.get("chrom", blank)), "pos": own.get("pos", blank).astype("Int64")}
-    own |= {column: own.get(column, blank).astype("string").replace({"": pd.NA}) for column in ("snp", "dropped")}
-    own["eaf"] = own["eaf"].where(own["eaf"].between(0, 1))
+    own = dict(pd.DataFrame(gwas).reset_index(drop=True).items())  # without attrs, which pandas copies at every step
+    for column in (*COLUMNS, "dropped"):
+        kind: Any = "Int64" if column == "pos" else "float64" if column in NUMBERS else "string"
+        if column not in own:
+            own[column] = pd.Series(np.nan, range(len(gwas)), kind)
+        elif own[column].dtype != kind or getattr(own[column].dtype, "na_value", pd.NA) is not pd.NA:
+            own[column] = own[column].astype(kind)
+    for column in ("effect_allele", "other_allele"):
+        own[column] = pd.Series(pc.utf8_upper(pc.utf8_trim_whitespace(pa.array(own[column]))), dtype="string")
+    own["chrom"] = chromosomes(own["chrom"])
+    frequency = own["eaf"].to_numpy()
+    for column, wrong in (
+        ("eaf", (frequency < 0) | (frequency > 1)),
+        *((name, (own[name].array == "").to_numpy(bool, na_value=False)) for name in ("snp", "dropped")),
+    ):
+        own[column] = own[column].mask(wrong) if wrong.any() else own[column]
     if own["snp"].isna().any():
         own["snp"] = own["snp"].fillna(own["chrom"] + ":" + own["pos"].astype("string"))
     table = pd.DataFrame({column: own[column] for column in dict.fromkeys([*COLUMNS, *own])})

@@ -4,6 +4,7 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
 import torch
@@ -18,12 +19,15 @@ CPU_MEMORY = 3_000_000
 CUDA_CACHE = 16_000_000  # nothing stays in a GPU's cache; this only hides the launch cost
 CUDA_BYTES_PER_ELEMENT = 260
 CUDA_FROM = 20_000_000  # variant-fits; below this, a CPU is done before CUDA has started
+LEAST_MEMORY = 20_000
 QUIET_SECONDS = 1
 # Variant-fits from which compiling saves more time than it takes, with nothing cached on disk.
 COMPILE_FROM = {"cpu": 120_000_000, "cuda": 600_000_000}
 # The compiler tunes a kernel to the first (problems, variants) it sees. A small shape would leave a CPU with
 # one thread. A wide one gives each GPU thread more sums than it has registers, and runs 60 times slower.
 BUILD_SHAPE = {"cpu": (2000, 128), "cuda": (512, 32)}
+
+_hidden = ContextVar("hidden", default=False)
 
 
 def choose_device(name: str | torch.device, work: float = 0) -> torch.device:
@@ -43,8 +47,8 @@ def choose_device(name: str | torch.device, work: float = 0) -> torch.device:
 class Plan:
     """How one call runs.
 
-    A plan depends on the call and the hardware alone, never on timings or free memory, so that the same
-    call repeats exactly.
+    On a GPU, chunks take half of the card, halved until that fits its free memory. Small changes in that leave
+    the plan as it is, so that the same call repeats exactly.
     """
 
     device: torch.device
@@ -63,8 +67,17 @@ class Plan:
             # seen one block this large freed. Without this line a first fit takes twice as long.
             torch.empty(2**25 - 2**13, dtype=torch.uint8, device=device)
             return cls(device, CPU_CACHE, CPU_MEMORY, compiled)
-        memory = torch.cuda.get_device_properties(device).total_memory // 2 // CUDA_BYTES_PER_ELEMENT
+        free, total = torch.cuda.mem_get_info(device)
+        free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        memory = (total >> (total // max(free, 1)).bit_length()) // CUDA_BYTES_PER_ELEMENT
         return cls(device, min(CUDA_CACHE, memory // 8), memory, compiled)
+
+    def after(self, error: Exception) -> "Plan | None":
+        """The plan with chunks of half the size, if the error is a lack of memory that this could cure."""
+        lacking = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+        if not lacking or self.memory < 2 * LEAST_MEMORY:
+            return None
+        return replace(self, cache=min(self.cache, self.memory // 16), memory=self.memory // 2)
 
     @property
     def stream(self) -> int:
@@ -138,8 +151,9 @@ class Plan:
     @contextmanager
     def progress(self, name: str, total: int) -> Iterator["Plan"]:
         """Show a bar over `total` fits, on a terminal and only once the work has taken a while."""
+        hidden = _hidden.get() or None
         with tqdm(
-            total=total, desc=name, unit=" fits", unit_scale=True, delay=QUIET_SECONDS, leave=False, disable=None
+            total=total, desc=name, unit=" fits", unit_scale=True, delay=QUIET_SECONDS, leave=False, disable=hidden
         ) as bar:
             yield replace(self, bar=bar)
 
@@ -150,6 +164,16 @@ class Plan:
     def reach(self, fits: int) -> None:
         if self.bar is not None:
             self.bar.update(fits - self.bar.n)
+
+
+@contextmanager
+def without_bars() -> Iterator[None]:
+    """For a caller that shows its own progress."""
+    token = _hidden.set(True)
+    try:
+        yield
+    finally:
+        _hidden.reset(token)
 
 
 def join(parts: Sequence[Sequence[Tensor]], axis: int = 0) -> tuple[Tensor, ...]:

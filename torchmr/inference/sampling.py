@@ -99,7 +99,7 @@ def _sample(
         done = (mixed & ((r_hat <= GOOD_R_HAT) | (reached >= 3))) | (theta.shape[2] >= limit)
         if done.any():
             own = Mixing(*(values[done] for values in found))
-            plan.advance(int(done.sum()))
+            plan.advance(int(done.sum()) * effort.target_ess)
             yield Chains(rows[done], theta[done], watched[done], own, kernel.divergences[done], mixed[done])
         rest = done.logical_not().nonzero()[:, 0]
         rows, theta = rows[rest], theta[rest]

@@ -81,15 +81,19 @@ def heterogeneity(data: Source) -> pd.DataFrame:
     return table[["exposure", "outcome", "method", "n_snps", "q", "df", "q_pvalue", "q_neg_log10_p", "i2", "status"]]
 
 
+def _f_statistics(block: Block) -> Columns:
+    f, mask = (block["beta_exposure"] / block["se_exposure"]).square(), block["mask"]
+    columns = {"mean_f": f.sum(1) / block["n"], "min_f": f.masked_fill(~mask, math.inf).amin(1)}
+    return columns | {"n_weak": ((f < 10) & mask).sum(1).double()}
+
+
 def strength(data: Source) -> pd.DataFrame:
     """The variants' F statistics, and I²GX, which says how far MR-Egger's slope is diluted."""
 
     def check(block: Block) -> tuple[Columns, Columns]:
         (x, sx, _, sy), used = block.pair(), block["mask"].double()
-        f = (x / sx).square()
-        columns = {"mean_f": f.sum(1) / block["n"], "min_f": f.masked_fill(used == 0, math.inf).amin(1)}
         shares = {"i2_gx": i2_gx(x, sx, sy, used, used), "i2_gx_unweighted": i2_gx(x, sx, used, used, used)}
-        return columns | {"n_weak": ((f < 10) * used).sum(1)} | blank(shares, block["n"] < 2), {}
+        return _f_statistics(block) | blank(shares, block["n"] < 2), {}
 
     return _by_pair(_run(data, check, uses_ld=True))
 
@@ -120,7 +124,7 @@ def leave_one_out(data: Source) -> pd.DataFrame:
     return _run(data, check, 2).to_variant_frame()
 
 
-def _steiger(block: Block) -> tuple[Columns, Columns]:
+def _steiger(block: Block, each: bool = True) -> tuple[Columns, Columns]:
     mask, f = block["mask"], (block.stacked("beta") / block.stacked("se")).square().transpose(0, 1)
     sizes = torch.stack([block["n_exposure"], block["n_outcome"]]) * mask
 
@@ -130,15 +134,31 @@ def _steiger(block: Block) -> tuple[Columns, Columns]:
         return columns | {"z": z, **p_columns(normal_log_p(z))}
 
     r2 = f / (f + sizes - 2) * mask
-    pairs, variants = test(r2.sum(2), sizes.sum(2) / block["n"]), test(r2, sizes)
+    pairs = test(r2.sum(2), sizes.sum(2) / block["n"])
     status = Status.NUMERICAL_FAILURE.where(~pairs["z"].isfinite(), torch.zeros_like(mask[:, 0], dtype=torch.int8))
-    return pairs | {"status": status}, variants | {"correct_direction": r2[0] > r2[1]}
+    return pairs | {"status": status}, test(r2, sizes) | {"correct_direction": r2[0] > r2[1]} if each else {}
 
 
 def steiger(data: Source) -> pd.DataFrame:
     """Whether the variants explain more of the exposure than of the outcome, treating both as continuous."""
     table = _by_pair(_run(data, _steiger, sized=True, brief=True))
     return table.astype({"correct_direction": "boolean"})
+
+
+def overview(pairs: Pairs, device: str | torch.device | None = None) -> pd.DataFrame:
+    """What a scan adds to each pair's rows: the weakest instruments, and Steiger's test where sample sizes allow."""
+
+    def check(block: Block) -> tuple[Columns, Columns]:
+        columns = _f_statistics(block)
+        if "n_exposure" in block and "n_outcome" in block:
+            test = _steiger(block, each=False)[0]
+            columns |= blank(
+                {"steiger_correct": test["correct_direction"], "steiger_pvalue": test["pvalue"]}, ~block.sized()
+            )
+        return columns, {}
+
+    table = _run(pairs, check, uses_ld=True, device=device).to_frame()
+    return table.reindex(columns=["min_f", "n_weak", "steiger_correct", "steiger_pvalue"])
 
 
 def steiger_variants(data: Source) -> pd.DataFrame:

@@ -43,6 +43,19 @@ def run(
             raise TypeError(f"{method.name} takes no {name!r} with its data. Options go to the constructor.")
     fits = sum(method.fits for method in methods)
     plan = Plan.make(data.device if device is None else device, data.n_variants * fits, compile)
+    while True:
+        try:
+            return _follow(plan, methods, data, seed, brief, inputs)
+        except (MemoryError, RuntimeError) as error:
+            if (smaller := plan.after(error)) is None:
+                raise
+            plan = smaller
+
+
+def _follow(
+    plan: Plan, methods: Sequence[Method], data: Batch, seed: int, brief: bool, inputs: Mapping[str, Any]
+) -> list[Result]:
+    fits = sum(method.fits for method in methods)
     with ExitStack() as stack:
         if not methods[0].broadcasts:
             # Some solvers call autograd, which inference mode forbids. Leaving it turns gradients on.

@@ -1,7 +1,7 @@
 """Every method by name, and `fit`, which runs several and makes one table."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
@@ -96,43 +96,52 @@ def fit(
     if methods is None:
         linked = isinstance(data, Batch) and data.has("ld")
         methods = [name for name in STANDARD.get(type(data), STANDARD[Pairs]) if METHODS[name].uses_ld or not linked]
-    chosen = [methods] if isinstance(methods, str | Method | type) else methods
-    models = [_as_method(choice) for choice in chosen]
+    models = as_methods(methods)
     if isinstance(data, Cohort) and models and background is None:
-        return results_table(fit_each(data, models, seed=seed, device=device, compile=compile))
+        return results_table(fit_each(data, labelled(models), seed=seed, device=device, compile=compile))
     batch = loaded(data, data_kind(models).from_table)
-    inputs = {} if background is None else {"background": loaded(background, batch.like)}
-    return results_table(fit_each(batch, models, seed=seed, device=device, compile=compile, **inputs))
+    inputs: dict[str, Any] = {} if background is None else {"background": loaded(background, batch.like)}
+    return results_table(fit_each(batch, labelled(models), seed=seed, device=device, compile=compile, **inputs))
 
 
-def fit_each(data: Batch | Cohort, models: Sequence[Method], **arguments: Any) -> dict[str, Result]:
-    """Each model's result, by its name in the table. Every model is checked before the first is run."""
+def labelled(models: Sequence[Method]) -> dict[str, Method]:
+    """The models by their names in the table. One method with two sets of options needs two names."""
+    named = {}
+    for model in models:
+        options = model.extra_repr() if any(m.name == model.name and repr(m) != repr(model) for m in models) else ""
+        named[f"{model.name}({options})" if options else model.name] = model
+    return named
 
-    summarised = data.to_pairs() if isinstance(data, Cohort) and not all(m.takes_cohort for m in models) else data
+
+def fit_each(
+    data: Batch | Cohort, models: Mapping[str, Method], brief: bool = True, **arguments: Any
+) -> dict[str, Result]:
+    """Each model's result, by its label. Every model is checked before the first is run."""
+    every_takes = all(model.takes_cohort for model in models.values())
+    summarised = data.to_pairs() if isinstance(data, Cohort) and not every_takes else data
 
     def data_for(model: Method) -> Batch | Cohort:
         return data if model.takes_cohort else summarised
 
-    for model in models:
+    for model in models.values():
         check_data(model, data_for(model))
     optional = {name for method in METHODS.values() for name in method.inputs} & set(arguments)
-    for name in optional - {name for model in models for name in model.inputs}:
+    for name in optional - {name for model in models.values() for name in model.inputs}:
         warnings.warn(f"None of the chosen methods uses the {name}.", stacklevel=3)
-    labelled = {}
-    for model in models:
-        # One method with two sets of options needs two names.
-        options = model.extra_repr() if any(m.name == model.name and repr(m) != repr(model) for m in models) else ""
-        labelled[f"{model.name}({options})" if options else model.name] = model
     results: dict[str, Result] = {}
     with torch.no_grad():
-        for label, model in labelled.items():
+        for label, model in models.items():
             given, own = {k: v for k, v in arguments.items() if k not in optional or k in model.inputs}, data_for(model)
             if model.shares_blocks and isinstance(own, Batch) and label not in results:
-                group = {k: m for k, m in labelled.items() if m.shares_blocks and m.broadcasts == model.broadcasts}
-                results |= zip(group, run(list(group.values()), own, brief=True, **given), strict=True)
+                group = {k: m for k, m in models.items() if m.shares_blocks and m.broadcasts == model.broadcasts}
+                results |= zip(group, run(list(group.values()), own, brief=brief, **given), strict=True)
             elif label not in results:
-                results[label] = model(own, brief=True, **given)
-    return {label: results[label] for label in labelled}
+                results[label] = model(own, brief=brief, **given)
+    return {label: results[label] for label in models}
+
+
+def as_methods(methods: Choice | Iterable[Choice]) -> list[Method]:
+    return [_as_method(choice) for choice in ([methods] if isinstance(methods, str | Method | type) else methods)]
 
 
 def _as_method(choice: Choice) -> Method:

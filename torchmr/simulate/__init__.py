@@ -5,6 +5,7 @@ Data set i is the same whatever the number of data sets asked for.
 
 from collections.abc import Callable
 
+from torchmr.simulate._files import files
 from torchmr.simulate._flowmr import flowmr
 from torchmr.simulate._int2mr import int2mr
 from torchmr.simulate._lova import cohort, lova
@@ -13,4 +14,4 @@ from torchmr.simulate.base import Simulation
 
 DESIGNS: dict[str, Callable[..., Simulation]] = {"pcmr": pcmr, "int2mr": int2mr, "flowmr": flowmr, "lova": lova}
 
-__all__ = ["DESIGNS", "Simulation", "cohort", "flowmr", "int2mr", "lova", "pcmr"]
+__all__ = ["DESIGNS", "Simulation", "cohort", "files", "flowmr", "int2mr", "lova", "pcmr"]

@@ -31,6 +31,10 @@ class Bayesian(Method):
         self.target_ess = whole_number("target_ess", target_ess, 50, 10**6)
         self.max_draws = None if max_draws is None else whole_number("max_draws", max_draws, 100, 10**8)
 
+    @property
+    def fits(self) -> int:
+        return self.target_ess if self.inference == "hmc" else 0
+
     def prepare(self, data: Batch, plan: Plan, background: Any = None, **inputs: Any) -> tuple[Tensor, Tensor] | None:
         """The noise correlation from a background, with a status. One given with the data wins."""
         return None if background is None or data.has("noise_corr") else estimate_noise_corr(background, data, plan)

@@ -1,0 +1,198 @@
+"""`torchmr scan` and `torchmr merge`."""
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from torchmr.cli.shared import Failed, Settings, Several, Switch, configured, counted, layout, note
+
+if TYPE_CHECKING:
+    from torchmr.scanning.folder import ResultsFolder
+
+SHOWN = 10  # failures and cautions; summary.json has them all
+
+
+def scan(
+    *,
+    out: Path,
+    exposure: Several = (),
+    outcome: Several = (),
+    manifest: Path | None = None,
+    ld: str | None = None,
+    instruments: Path | None = None,
+    method: str | None = None,
+    settings: Settings = (),
+    follow_up: str | None = None,
+    follow_set: Several = (),
+    follow_p: float | None = None,
+    follow_fdr: float | None = None,
+    p: float = 5e-8,
+    r2: float = 0.001,
+    kb: float = 10_000,
+    missing: Literal["drop", "distance"] = "drop",
+    palindromes: Literal["frequency", "forward", "drop"] = "frequency",
+    column: Several = (),
+    background: str | None = None,
+    proportion: Several = (),
+    traits: str | None = None,
+    stages: str | None = None,
+    noise_corr: Path | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    cache: Switch = False,
+    shard: str | None = None,
+    scheduler: str | None = None,
+    workers: int | None = None,
+    task_size: int | None = None,
+    config: Path | None = None,
+    dry_run: Switch = False,
+    overwrite: Switch = False,
+) -> None:
+    """Fit many exposures against many outcomes. The same command resumes after an interruption.
+
+    Parameters
+    ----------
+    out
+        The results folder.
+    exposure
+        GWAS files, as paths, quoted globs or NAME=FILE. For flowmr, in time order.
+    outcome
+        The same. For int2mr, the studies of one outcome.
+    manifest
+        A table of files, with the columns file and role, and optionally name, n, trait and column overrides.
+    ld
+        The reference panel: a PLINK bed or pgen prefix, a folder, or a pattern with {chrom}.
+    instruments
+        Instead of GWAS files, one instrument table.
+    method
+        Methods for every pair, separated by commas. By default ivw,egger.
+    settings
+        A method's option, such as n_boot=0 or pcmr.clusters=3. May be repeated.
+    follow_up
+        Methods for the pairs that pass under the first method, such as pcmr,lova.
+    follow_set
+        Options for those methods.
+    follow_p
+        Follow up the pairs with a p-value up to this.
+    follow_fdr
+        Follow up the pairs within this false discovery rate; 0.05 if neither is given.
+    p
+        The largest p-value of an instrument.
+    r2
+        Variants with at least this r2 are clumped,
+    kb
+        if they are closer than this.
+    missing
+        Drop the variants that the panel lacks, or clump them by distance.
+    palindromes
+        Orient A/T and C/G variants by frequency, assume the forward strand, or drop them.
+    column
+        A column of every file, as ROLE=NAME, such as effect_allele=A1.
+    background
+        How many random variants to draw for pcmr, int2mr and flowmr (20000); with --instruments, a table of them.
+    proportion
+        For int2mr: each outcome study's share of group 1, such as men=1 women=0.
+    traits
+        For flowmr with --instruments: the traits in time order, separated by commas.
+    stages
+        For flowmr: the stage of each exposure and then of the outcome, such as 0,0,1,2.
+    noise_corr
+        A table of the correlations of the studies' errors, with their names as its header.
+    seed
+        Fixes all resampling.
+    device
+        auto, cpu, cuda or cuda:N.
+    cache
+        Keep Parquet copies of the files in the user's cache folder, for quick later scans.
+    shard
+        I/N does the I-th of N shares, counted from 1. torchmr merge joins them.
+    scheduler
+        A Dask scheduler's address, or local for a cluster here with one worker for each GPU.
+    workers
+        The size of a local cluster.
+    task_size
+        The pairs fitted and saved together.
+    config
+        A TOML file of these options. The command line overrides it.
+    dry_run
+        Check every header and print the plan.
+    overwrite
+        Replace another analysis in the folder.
+    """
+    from torchmr.scanning.api import scan as run
+
+    started = time.perf_counter()
+    usual = "flowmr" if stages else "int2mr" if proportion else "mv_ivw,mv_egger" if traits else "ivw,egger"
+    if any("=" not in entry for entry in column):
+        raise ValueError("Write --column ROLE=NAME. A manifest can name each file's own columns.")
+    options: dict[str, Any] = {
+        "methods": configured(method or usual, settings),
+        "follow_up": configured(follow_up or "", follow_set),
+        "columns": {role: name or None for role, _, name in (entry.partition("=") for entry in column)},
+        "background": int(background) if background and background.isdigit() else background,
+        **layout(proportion, traits, stages, noise_corr),
+    }
+    options |= {"manifest": manifest, "instruments": instruments, "follow_p": follow_p, "follow_fdr": follow_fdr}
+    options |= {"p": p, "r2": r2, "kb": kb, "missing": missing, "palindromes": palindromes, "seed": seed}
+    options |= {"device": device, "cache": cache, "shard": shard, "scheduler": scheduler, "workers": workers}
+    options |= {"task_size": task_size, "overwrite": overwrite, "dry_run": dry_run}
+    found = run(exposure or None, outcome or None, ld, out=out, load=False, **options)
+    if dry_run:
+        _print_plan(found)
+    elif shard:
+        note(f"Shard {shard} is done. When all are, run: torchmr merge {out}")
+    else:
+        summarise(found, started)
+
+
+def merge(folder: Path, /, *, device: str = "auto") -> None:
+    """Join the shards of a scan, after doing any follow-up that they left.
+
+    Parameters
+    ----------
+    folder
+        The scan's results folder.
+    device
+        auto, cpu, cuda or cuda:N.
+    """
+    from torchmr.scanning.api import merge_scan
+
+    started = time.perf_counter()
+    summarise(merge_scan(folder, device=device, load=False), started)
+
+
+def summarise(folder: "ResultsFolder", started: float) -> None:
+    summary = folder.summary
+    note(f"{counted(summary['pairs'], 'pair')} in {folder.path}, after {time.perf_counter() - started:.1f} s.")
+    if folder.settings["analysis"]["follow_up"]:
+        note(f"Followed up {counted(summary['followed_up'], 'pair')}.")
+    for reason, count in summary["dropped"].items():
+        note(f"Left out {counted(count, 'variant')}: {reason}.")
+    for method, counts in summary["statuses"].items():
+        note(f"{method}: {', '.join(f'{count:,} {status}' for status, count in counts.items())}.")
+    inputs = summary["inputs"]
+    for kind, lines in (
+        ("warning", [f"{each['name']}: {text}" for each in inputs for text in each.get("notes", ())]),
+        ("failed", [f"{each['name']}: {each['error']}" for each in inputs if each.get("error")]),
+    ):
+        for line in lines[:SHOWN] + [f"and {len(lines) - SHOWN:,} more, in summary.json."] * (len(lines) > SHOWN):
+            note(f"torchmr: {kind}: {line}")
+    if summary["failed_pairs"]:
+        raise Failed(f"{counted(summary['failed_pairs'], 'pair')} failed. The results' reason column says why.")
+
+
+def _print_plan(files: Any) -> None:
+    from torchmr.data.summary import printable
+
+    plan, roles = files.attrs, files["role"].value_counts(sort=False)
+    for file in files.fillna("").itertuples():
+        print(printable(f"{file.role} {file.name}: {f'PROBLEM: {file.problem}' if file.problem else file.format}"))
+    tasks = -(-plan["pairs"] // plan["task_size"]["fit"])
+    print(
+        f"\nPlan: {counted(plan['pairs'], 'pair')} from {' and '.join(counted(n, role) for role, n in roles.items())}."
+    )
+    print(f"Every pair: {', '.join(plan['fit'])}, in {counted(tasks, 'task')}.")
+    if plan["follow"]:
+        print(f"Follow-up: {', '.join(plan['follow'])}.")
+    if problems := int(files["problem"].notna().sum()):
+        raise Failed(f"{counted(problems, 'file')} cannot be read.")

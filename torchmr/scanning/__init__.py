@@ -1,0 +1,1 @@
+"""Many pairs: plan, run, resume, and the results folder."""
