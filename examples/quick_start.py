@@ -1,4 +1,4 @@
-"""Analyse a few simulated pairs, then find the variant that moves an estimate most."""
+"""Analyse a few simulated pairs, find the variants that move their estimates most, and draw one."""
 
 import torchmr as mr
 
@@ -8,9 +8,8 @@ pairs = simulation.data
 table = mr.fit(pairs, ["ivw", "pcmr"], background=simulation.background)
 print(table.query("term == 'causal'")[["exposure", "method", "estimate", "pvalue", "pleiotropy_pvalue"]])
 
-pairs.beta_outcome.requires_grad_()
-result = mr.PCMR(n_boot=0)(pairs)
-result.estimate.sum().backward()
-influence = (pairs.beta_outcome.grad * pairs.se_outcome).nan_to_num()
-print("Each pair's most influential variant:", influence.abs().argmax(1).tolist())
-print(result.to_variant_frame().head())
+influence = mr.influence(mr.PCMR(n_boot=0), pairs)
+print("Each pair's most influential variant:", influence.abs().nan_to_num().argmax(1).tolist())
+
+mr.plot.scatter(table, data=pairs, pair=0).figure.savefig("scatter.png")
+print("Wrote scatter.png")

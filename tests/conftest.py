@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from jaxtyping import install_import_hook
@@ -13,6 +15,7 @@ from helpers import shared
 
 import torchmr as mr
 
+os.environ["MPLBACKEND"] = "Agg"
 # Test processes run side by side, and their problems are too small to gain from threads.
 torch.set_num_threads(1)
 

@@ -355,6 +355,7 @@ def test_no_tensor_grows_with_replicates_times_variants(case, monkeypatch):
 
 @pytest.mark.parametrize("terminal", [True, False])
 def test_a_bar_shows_on_a_terminal_only(case, model, monkeypatch, terminal):
+    monkeypatch.setattr(execution, "CPU_CACHE", 100 if model.broadcasts else execution.CPU_CACHE)
     stream = io.StringIO()
     stream.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", stream)

@@ -1,11 +1,13 @@
 """The layers hold, and the documented code runs."""
 
 import ast
+import json
 import re
 import runpy
 
 import pytest
 from helpers import ROOT, shared
+from matplotlib import pyplot
 
 import torchmr as mr
 
@@ -16,7 +18,8 @@ ALLOWED = {
     "methods": {"data", "inference"},
     "simulate": {"data", "inference"},
     "scanning": {"data", "inference", "gwas", "methods"},
-    "plot": {"data"},
+    "enrichment": {"data", "gwas", "scanning"},
+    "plot": {"data", "inference", "methods", "scanning"},
     "report": {"data", "plot", "scanning", "methods"},
     "cli": {"scanning", "report", "gwas", "data", "inference", "methods", "simulate"},
 }
@@ -46,13 +49,26 @@ def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     names = {}
     for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(code, names)
+    pyplot.close("all")
     assert names["mr"] is mr
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
-def test_the_examples_run(path, capsys):
-    runpy.run_path(path)
-    assert "estimate" in capsys.readouterr().out
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.*py*")), ids=lambda path: path.name)
+def test_the_examples_run(path, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if path.suffix == ".py":
+        names = runpy.run_path(str(path), run_name="__main__")
+        assert capsys.readouterr().out
+    else:
+        names = {}
+        for cell in json.loads(path.read_text())["cells"]:
+            if cell["cell_type"] == "code":
+                exec("".join(cell["source"]), names)
+        assert pyplot.get_fignums()
+    pyplot.close("all")
+    assert names["mr"] is mr
+    if path.stem == "layer":
+        assert names["errors"]["learned weights"] < 0.6 * names["errors"]["unweighted IVW"]
 
 
 def test_every_status_is_documented_and_every_method_exported():

@@ -193,6 +193,13 @@ def test_flowmr_over_many_outcomes(files, tmp_path):
     close(rows[NUMBERS][2:4].to_numpy(), mr.fit(alone, "mv_ivw")[NUMBERS].to_numpy())
 
 
+def test_a_network_is_followed_up_for_its_effects_on_the_outcome(tmp_path):
+    frame = mr.simulate.flowmr(2).data.to_frame()
+    frame.loc[frame.exposure == 0, "beta_outcome"] = 0.0
+    table = mr.scan(instruments=frame, out=tmp_path, methods=mr.FlowMR("laplace"), follow_up="mv_ivw")
+    assert table.query("method == 'mv_ivw'").pair.unique().tolist() == [1]
+
+
 def test_the_background_measures_overlap(files, tmp_path):
     x, y = (mr.read_gwas(path) for path in (files.exposures[3], files.outcomes[0]))
     sign = np.where(x.effect_allele == y.effect_allele, 1, -1)

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from torchmr import plot as plot
     from torchmr import simulate as simulate
     from torchmr.data.cohort import Cohort as Cohort
+    from torchmr.data.collate import collate as collate
     from torchmr.data.correlation import overlap_correlation as overlap_correlation
     from torchmr.data.grouped import GroupedPairs as GroupedPairs
     from torchmr.data.pairs import Pairs as Pairs
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from torchmr.data.status import Status as Status
     from torchmr.data.table import TableError as TableError
     from torchmr.data.traits import Traits as Traits
+    from torchmr.enrichment.analysis import enrich as enrich
     from torchmr.gwas.clump import clump as clump
     from torchmr.gwas.harmonise import harmonise as harmonise
     from torchmr.gwas.prepare import prepare as prepare
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
     from torchmr.methods.debiased import DebiasedIVW as DebiasedIVW
     from torchmr.methods.egger import Egger as Egger
     from torchmr.methods.flowmr.method import FlowMR as FlowMR
+    from torchmr.methods.influence import influence as influence
     from torchmr.methods.int2mr.method import Int2MR as Int2MR
     from torchmr.methods.ivw import IVW as IVW
     from torchmr.methods.lova.method import LOVA as LOVA
@@ -43,6 +47,7 @@ if TYPE_CHECKING:
     from torchmr.methods.registry import fit as fit
     from torchmr.methods.sensitivity.analysis import Sensitivity as Sensitivity
     from torchmr.methods.two_stage import TwoStage as TwoStage
+    from torchmr.report.page import write_report as write_report
     from torchmr.scanning.api import merge_scan as merge_scan
     from torchmr.scanning.api import scan as scan
     from torchmr.scanning.folder import open_results as open_results
@@ -59,6 +64,10 @@ _HOMES = {
     "gwas.reference": ("ld_matrix",),
     "scanning.api": ("scan", "merge_scan"),
     "scanning.folder": ("open_results",),
+    "data.collate": ("collate",),
+    "methods.influence": ("influence",),
+    "enrichment.analysis": ("enrich",),
+    "report.page": ("write_report",),
     "data.grouped": ("GroupedPairs",),
     "data.traits": ("Traits",),
     "data.pairs": ("Pairs", "read_pairs"),
@@ -88,8 +97,8 @@ _HOMES = {
         "MultivariableEgger",
     ),
 }
-_MODULES = {"simulate": "torchmr.simulate", "diagnostics": "torchmr.methods.diagnostics"}
-__all__ = ["diagnostics", "simulate"]
+_MODULES = {"plot": "torchmr.plot", "simulate": "torchmr.simulate", "diagnostics": "torchmr.methods.diagnostics"}
+__all__ = ["diagnostics", "plot", "simulate"]
 __all__ += [name for names in _HOMES.values() for name in names]
 
 

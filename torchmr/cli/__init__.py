@@ -13,6 +13,7 @@ from cyclopts import App
 from torchmr import __version__
 from torchmr.cli.fit import fit
 from torchmr.cli.prepare import prepare
+from torchmr.cli.report import report
 from torchmr.cli.scan import merge, scan
 from torchmr.cli.sensitivity import sensitivity
 from torchmr.cli.shared import Failed
@@ -29,6 +30,7 @@ app.command(fit)
 app.command(prepare)
 app.command(scan)
 app.command(merge)
+app.command(report)
 app.command(sensitivity)
 app.command(simulate)
 

@@ -12,6 +12,11 @@ from torchmr.data.block import Axes
 from torchmr.data.labels import Labels
 
 
+def eager(tensor: Tensor) -> bool:
+    """Whether a tensor's values can be checked, which they cannot under torch.compile or torch.func."""
+    return not (torch.compiler.is_compiling() or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
 def as_tensor(name: str, value: Any, device: torch.device) -> Tensor:
     if isinstance(value, list | tuple) and any(isinstance(item, Tensor) and item.requires_grad for item in value):
         raise ValueError(f"{name} is a list of tensors that record gradients. Join them with torch.stack.")
@@ -31,7 +36,7 @@ def as_tensor(name: str, value: Any, device: torch.device) -> Tensor:
         raise ValueError(f"{name} must be real, not {value.dtype}.")
     if name != "mask":
         return value.to(device, None if value.is_floating_point() else torch.float64)
-    if value.dtype != torch.bool and not ((value == 0) | (value == 1)).all():
+    if value.dtype != torch.bool and eager(value) and not ((value == 0) | (value == 1)).all():
         raise ValueError("mask must be True for the variants to use and False for the others.")
     return value.to(device, torch.bool)
 
@@ -59,7 +64,8 @@ def check_indexes(values: Mapping[str, Any], axes: Axes) -> None:
 def measure(columns: Mapping[str, Tensor], axes: Axes) -> tuple[torch.Size, dict[str, int]]:
     """Check that the shapes agree. Returns the batch shape and the length of each named axis."""
     found = "The shapes are: " + ", ".join(f"{name} {list(column.shape)}" for name, column in columns.items()) + "."
-    batches, lengths = {}, dict[str, int]()
+    batches = {}
+    lengths: dict[str, int] = {}
     for name, column in columns.items():
         # One standard error or sample size may stand for all variants; one effect may not.
         repeats, layout = name.startswith(("se", "n_", "mask", "rho")), f"[..., {', '.join(axes[name])}]"

@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from torchmr.data.arrays import as_tensor, check_indexes, fit_labels, measure
+from torchmr.data.arrays import as_tensor, check_indexes, eager, fit_labels, measure
 from torchmr.data.block import Axes, Block, size_groups
 from torchmr.data.labels import Labels
 from torchmr.data.table import Table, canonical
@@ -115,6 +115,11 @@ class Batch:
             return int(self.rows.sizes.sum())
         return self.batch_shape.numel() * self.lengths["snp"]
 
+    @property
+    def size(self) -> int:
+        """The elements of the largest column, were it padded and copied out."""
+        return self.batch_shape.numel() * self.lengths["snp"] ** (2 if "ld" in self._columns else 1)
+
     def has(self, name: str) -> bool:
         return name in self._columns
 
@@ -174,9 +179,57 @@ class Batch:
             else mask.expand(shape).contiguous().clone()
         )
         kept.view(-1, shape[-1])[pair, slot] = False
-        masked = copy.copy(self)
-        masked._columns = self._columns | {"mask": kept}
-        return masked
+        return self._with("mask", kept)
+
+    def weighted(self, weights: Any) -> Self:
+        """A copy in which each variant's outcome effect has its variance divided by a weight [..., snp].
+
+        A weight of 0 or NaN leaves the variant out. Gradients reach the weights.
+        """
+        weights = self._per_variant("weights", weights)
+        if eager(weights) and (weights < 0).any():
+            raise ValueError("weights cannot be negative. Make them positive with softplus, sigmoid or exp.")
+        name, kept = "se_outcome" if "se_outcome" in self.AXES else "se", (weights > 0) & weights.isfinite()
+        factor, se = torch.where(kept, weights, 1.0).rsqrt(), self._columns[name]
+        if len(self.AXES[name]) > 1:
+            factor, kept = factor[..., None], kept[..., None]
+        if name == "se":
+            factor = torch.nn.functional.pad(factor, (self.lengths["trait"] - 1, 0), value=1.0)
+        # A missing error is set aside first, since NaN times a gradient of 0 would still be NaN.
+        kept = kept & se.isfinite()
+        return self._with(name, torch.where(kept, torch.where(kept, se, 1.0) * factor, math.nan))
+
+    def counted(self, counts: Tensor) -> Self:
+        """A copy in which each variant counts this many times, for the methods that read `Block.counts`."""
+        other = self._with("count", self._per_variant("counts", counts))
+        vars(other)["AXES"] = {**self.AXES, "count": ("snp",)}
+        return other
+
+    def _per_variant(self, name: str, values: Any) -> Tensor:
+        self.column("mask")
+        tensor, shape = as_tensor(name, values, self.device).double(), (*self.batch_shape, self.lengths["snp"])
+        fits = all(own in (1, whole) for own, whole in zip(tensor.shape[::-1], shape[::-1], strict=False))
+        if not (fits and tensor.shape[-1:] == shape[-1:] and tensor.ndim <= len(shape)):
+            raise ValueError(
+                f"{name} has the shape {list(tensor.shape)}, which does not fit the variants' {list(shape)}."
+            )
+        return tensor
+
+    def _with(self, name: str, column: Tensor) -> Self:
+        other = object.__new__(type(self))
+        other.__dict__.update(self.__dict__)
+        other._columns = self._columns | {name: column}
+        return other
+
+    def pin_memory(self) -> Self:
+        """For `DataLoader(pin_memory=True)`."""
+        pinned = copy.copy(self)
+        pinned._columns = {name: column.contiguous().pin_memory() for name, column in self._columns.items()}
+        return pinned
+
+    def __getitems__(self, positions: list[int]) -> Self:
+        """A `DataLoader` takes a whole batch of rows at once."""
+        return self[torch.tensor(positions, device=self.device)]
 
     def with_ld(self, matrix: pd.DataFrame) -> Self:
         """A copy with signed correlations from a matrix labelled by variant, such as `ld_matrix` gives."""
@@ -188,10 +241,8 @@ class Batch:
         absent = ((rows < 0) | (columns < 0)) & (codes >= 0)
         if absent.any():
             raise ValueError(f"The LD matrix has no variant {self.labels['snp'].names[codes[absent][0]]}.")
-        linked = copy.copy(self)
         values = matrix.to_numpy(float)[rows[..., None], columns[..., None, :]]
-        linked._columns = self._columns | {"ld": torch.from_numpy(values).to(self.device)}
-        return linked
+        return self._with("ld", torch.from_numpy(values).to(self.device))
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Move to a device or convert to a floating type, with the arguments of `Tensor.to`."""
@@ -283,8 +334,10 @@ class Batch:
 
     def block(self) -> Block:
         """Everything as one block."""
-        self.column("mask")
-        return Block(self._aligned(), self.AXES, self._positions())
+        positions = self._positions()
+        return Block(
+            self._aligned() if self._padded else self._pad(positions, self.lengths["snp"]), self.AXES, positions
+        )
 
     def _positions(self) -> Tensor:
         return torch.arange(self.batch_shape.numel(), device=self.device).view(self.batch_shape)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,14 +16,16 @@ LARGEST, SMALLEST_SE = 1e50, 1e-50
 FREE_WIDTH = 32
 
 
-def usable(beta: Tensor, se: Tensor) -> Tensor:
+def usable(beta: Any, se: Any) -> Any:
     """Whether an effect is present and has a positive standard error."""
-    return (beta.abs() < LARGEST) & (se > SMALLEST_SE) & (se < LARGEST)
+    return (abs(beta) < LARGEST) & (se > SMALLEST_SE) & (se < LARGEST)
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
     """Σ a·b over variants. Across a grid this is a matrix product, and neither side is copied out."""
-    return torch.einsum("...j,...j->...", a, b)
+    return (
+        torch.linalg.vecdot(a, b) if a.shape == b.shape and a.numel() < 20_000 else torch.einsum("...j,...j->...", a, b)
+    )
 
 
 def size_groups(sizes: Tensor, budget: int, least: int = 1, power: int = 1) -> Iterator[tuple[Tensor, int]]:
@@ -121,12 +124,17 @@ class Block:
         for name, column in self.columns.items():
             own = column.shape[self.index.ndim :]
             columns[name] = column.expand((*self.index.shape, *own)).reshape((self.index.numel(), *own))
-        columns["mask"] = math.prod(columns.pop("used" + side) for side in self.effects) != 0  # type: ignore[assignment]
+        used = [columns.pop("used" + side) != 0 for side in self.effects]
+        columns["mask"] = used[0] & used[-1]
         return Block(columns, {**self.axes, "mask": ("snp",)}, self.index.flatten())
 
     def pair(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """x, sx, y and sy."""
         return self["beta_exposure"], self["se_exposure"], self["beta_outcome"], self["se_outcome"]
+
+    def counts(self) -> Tensor:
+        """How often each variant of a flat block counts: 0 for padding, and otherwise 1 but for `influence`."""
+        return self["mask"] * self["count"] if "count" in self else self["mask"].double()
 
     def sized(self) -> Tensor:
         """Whether each pair of a flat block has usable values in the sample sizes it was given."""

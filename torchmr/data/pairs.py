@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 import pandas as pd
 from torch import Tensor
 
+from torchmr.data.arrays import eager
 from torchmr.data.batch import Batch
 from torchmr.data.block import Axes
 from torchmr.data.instruments import OPTIONAL, Instruments
@@ -74,7 +75,7 @@ class Pairs(Batch):
     ) -> None:
         values = (beta_exposure, se_exposure, beta_outcome, se_outcome, mask, n_exposure, n_outcome, ld, rho)
         self._store(dict(zip(self.AXES, values, strict=True)), {"exposure": exposure, "outcome": outcome, "snp": snp})
-        if self.rho is not None and not (self.rho.abs() < 1).all():
+        if self.rho is not None and eager(self.rho) and not (self.rho.abs() < 1).all():
             raise ValueError("rho is a correlation, and must lie between -1 and 1.")
 
     @classmethod

@@ -152,5 +152,10 @@ def table_and_pairs(results: Mapping[str, Result]) -> tuple[pd.DataFrame, np.nda
     return table, kept.nonzero()[0]
 
 
+def on_outcome(table: pd.DataFrame, pairs: Any) -> pd.Series:
+    """The rows about a problem's last trait, as its first row is. A network also has rows among its exposures."""
+    return table["outcome"] == table["outcome"].groupby(pairs).transform("first")
+
+
 def _array(tensor: Tensor) -> np.ndarray:
     return tensor.detach().to("cpu", torch.float64 if tensor.is_floating_point() else None).numpy().ravel()

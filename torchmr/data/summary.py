@@ -38,7 +38,7 @@ def probability(row: Row, prefix: str = "") -> str:
     return f"{mantissa}e{int(carry) - math.ceil(power)}"
 
 
-def _sections(
+def sections(
     table: pd.DataFrame, pair: np.ndarray, notes: Mapping[str, Notes | None], limit: int | None
 ) -> Iterator[Section]:
     network = "problem" in table  # then a row's exposure and outcome are part of its term
@@ -69,7 +69,8 @@ def _sections(
 
 
 def _arrow(row: Row) -> str:
-    return f"{row['exposure']} -> {row['outcome']}"
+    """Traits without names have numbers."""
+    return " -> ".join(f"{side} " * isinstance(row[side], int) + str(row[side]) for side in ("exposure", "outcome"))
 
 
 def printable(text: str) -> str:
@@ -91,7 +92,7 @@ def _cells(row: Row, network: bool) -> tuple[str, ...]:
 
 def as_text(table: pd.DataFrame, pair: np.ndarray, notes: Mapping[str, Notes | None], limit: int | None = None) -> str:
     paragraphs = []
-    for title, rows, remarks in _sections(table, pair, notes, limit):
+    for title, rows, remarks in sections(table, pair, notes, limit):
         lines = [title]
         if rows:
             widths = [max(map(len, column)) for column in zip(HEADINGS, *rows, strict=True)]
@@ -110,7 +111,7 @@ def as_text(table: pd.DataFrame, pair: np.ndarray, notes: Mapping[str, Notes | N
 
 def as_html(table: pd.DataFrame, pair: np.ndarray, notes: Mapping[str, Notes | None], limit: int | None = None) -> str:
     parts = []
-    for title, rows, remarks in _sections(table, pair, notes, limit):
+    for title, rows, remarks in sections(table, pair, notes, limit):
         parts.append(f"<h4>{html.escape(title)}</h4>")
         if rows:
             parts.append(pd.DataFrame(rows, columns=HEADINGS).to_html(index=False, border=0))

@@ -4,7 +4,7 @@ Every error names the source, the column and the row.
 """
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 
@@ -51,6 +51,10 @@ class Table:
 
         return cls(*read_file(Path(path).expanduser(), expected))
 
+    @classmethod
+    def of(cls, source: "str | PathLike[str] | pd.DataFrame", expected: Sequence[str] = ()) -> "Table":
+        return cls.from_frame(source) if isinstance(source, pd.DataFrame) else cls.read(source, expected)
+
     def __contains__(self, name: str) -> bool:
         return name in self.names
 
@@ -61,6 +65,17 @@ class Table:
             if parts := re.fullmatch(r"(?i)(?:beta|se)[\s._-]+(.+)", str(column).strip()):
                 found.setdefault(canonical(parts[1]), parts[1])
         return list(found.values())
+
+    def spelled(self, spellings: Mapping[str, Sequence[str]]) -> dict[str, str]:
+        """The first spelling that the table has of each of some columns, all of which it must have."""
+        found = {role: next((name for name in names if name in self), role) for role, names in spellings.items()}
+        self.require(found.values())
+        return found
+
+    def texts(self, name: str) -> pd.Series:
+        """A column of names, with an empty cell missing."""
+        codes, names = self.codes(name)
+        return pd.Series(names.take(codes, fill_value=np.nan))
 
     def require(self, names: Iterable[str]) -> None:
         missing = [name for name in names if name not in self]

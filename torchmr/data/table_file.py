@@ -68,8 +68,12 @@ def open_bytes(path: Path) -> Any:
     return igzip.open(path) if path.suffix.lower() in (".gz", ".bgz") else pa.input_stream(path, buffer_size=1 << 16)
 
 
+def open_text(path: Path) -> io.TextIOWrapper:
+    return io.TextIOWrapper(open_bytes(path), encoding="utf-8-sig")
+
+
 def lines(path: Path) -> Iterator[str]:
-    with io.TextIOWrapper(open_bytes(path), encoding="utf-8-sig") as stream:
+    with open_text(path) as stream:
         for number, line in enumerate(iter(lambda: stream.readline(LONGEST_LINE + 1), ""), start=1):
             if len(line) > LONGEST_LINE:
                 raise TableError(f"{path}, line {number}: the line is longer than {LONGEST_LINE:,} characters.")

@@ -1,6 +1,9 @@
 """Logarithms of tail probabilities, accurate where the probabilities themselves underflow."""
 
+import inspect
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +13,25 @@ UNDERFLOW = 1e-280
 FRACTION_TERMS = 40  # so far out, the continued fractions settle within ten
 
 
+_library = torch.library.Library("torchmr", "DEF")
+
+
+def _opaque(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """An elementwise function without a gradient as one operator, which vmap and torch.compile need not trace."""
+    name, arguments = function.__name__, inspect.signature(function).parameters
+    _library.define(f"{name}({', '.join(f'Tensor {argument}' for argument in arguments)}) -> Tensor")
+    _library.impl(name, lambda *values: function(*values).contiguous(), "CompositeExplicitAutograd")
+    _library.impl(name, lambda *values: values[0].new_empty(values[0].shape), "Meta")
+    operator = getattr(torch.ops.torchmr, name).default
+
+    def mapped(info: Any, axes: tuple[int | None, ...], *values: Tensor) -> tuple[Tensor, int]:
+        moved = (value if axis is None else value.movedim(axis, 0) for value, axis in zip(values, axes, strict=True))
+        return operator(*torch.broadcast_tensors(*moved)), 0
+
+    torch.library.register_vmap(operator, mapped, lib=_library)
+    return lambda *values: operator(*torch.broadcast_tensors(*[value.detach().double() for value in values]))
+
+
 def normal_log_p(z: Tensor) -> Tensor:
     """log P(|Z| > |z|)."""
     # Through erfcx, which neither underflows nor loses its gradient in the tail.
@@ -17,9 +39,10 @@ def normal_log_p(z: Tensor) -> Tensor:
     return torch.special.erfcx(scaled).log() - scaled.square()
 
 
+@_opaque
 def chi2_log_p(statistic: Tensor, df: Tensor) -> Tensor:
-    """log P(χ²(df) > statistic). It carries no gradient."""
-    a, x = torch.broadcast_tensors(df.detach() / 2, statistic.detach() / 2)
+    """log P(χ²(df) > statistic)."""
+    a, x = df / 2, statistic / 2
     p = torch.special.gammaincc(a, x)
     far = p < UNDERFLOW
     log_p = p.log()
@@ -34,11 +57,12 @@ def chi2_log_p(statistic: Tensor, df: Tensor) -> Tensor:
     return log_p
 
 
+@_opaque
 def t_log_p(t: Tensor, df: Tensor) -> Tensor:
-    """log P(|T(df)| > |t|). It carries no gradient."""
+    """log P(|T(df)| > |t|)."""
     from scipy.special import stdtr
 
-    t, df = torch.broadcast_tensors(t.detach().abs(), df.detach().to(t.dtype))
+    t = t.abs()
     p = 2 * torch.as_tensor(stdtr(df.cpu().numpy(), -t.cpu().numpy()), device=t.device)
     far = p < UNDERFLOW
     log_p = p.log()
@@ -56,10 +80,10 @@ def t_log_p(t: Tensor, df: Tensor) -> Tensor:
     return log_p
 
 
+@_opaque
 def t_95(df: Tensor) -> Tensor:
     """Half the width of a 95% t interval, for whole degrees of freedom."""
     from scipy.special import stdtrit
 
-    whole = df.detach().long().clamp(min=1)
-    table = stdtrit(range(int(whole.max()) + 1 if whole.numel() else 0), 0.975)
-    return torch.as_tensor(table, dtype=torch.float64, device=df.device)[whole]
+    distinct, places = df.long().clamp(min=1).unique(return_inverse=True)
+    return torch.as_tensor(stdtrit(distinct.cpu().numpy(), 0.975), device=df.device)[places]

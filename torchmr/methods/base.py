@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -77,10 +77,22 @@ class Method(nn.Module):
     # Other methods get packed blocks of the pairs that passed `screen`, and must accept an empty one.
     broadcasts: ClassVar[bool] = False
 
+    # What makes a variant count more for `influence`: its precision, or `block.counts()`. None where no
+    # derivative tells what leaving it out would do, as when that changes which other variants are judged valid.
+    reweighted_by: ClassVar[Literal["weights", "counts"] | None] = None
+    paper: ClassVar[str] = ""  # what to cite
+    assumes: ClassVar[str] = ""
+    _defaults: ClassVar[dict[str, Any]] = {}
+
+    def __init_subclass__(cls) -> None:
+        parameters = inspect.signature(cls.__init__).parameters.values()
+        cls._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+
     def forward(
         self,
         data: Batch,
         *,
+        weights: Any = None,
         seed: int = 0,
         device: str | torch.device | None = None,
         compile: bool | None = None,
@@ -91,6 +103,8 @@ class Method(nn.Module):
 
         Parameters
         ----------
+        weights : [..., snp], optional
+            Each variant's outcome variance is divided by its weight, and 0 leaves it out. See docs/gradients.md.
         seed : int
             Fixes all resampling.
         device : optional
@@ -100,9 +114,9 @@ class Method(nn.Module):
         brief : bool
             Save memory by leaving out per-variant output and posterior draws.
         """
-        from torchmr.methods.driver import run
+        from torchmr.methods.driver import run, weighted
 
-        return run([self], data, seed, device, compile, brief, inputs)[0]
+        return run([self], weighted(data, weights), seed, device, compile, brief, inputs)[0]
 
     def fit_block(self, block: Block, job: Job) -> Fit:
         raise NotImplementedError
@@ -139,12 +153,10 @@ class Method(nn.Module):
 
     @property
     def options(self) -> dict[str, Any]:
-        parameters = inspect.signature(type(self)).parameters.values()
-        return {p.name: getattr(self, p.name) for p in parameters if p.default is not p.empty}
+        return {name: getattr(self, name) for name in self._defaults}
 
     def extra_repr(self) -> str:
-        defaults = inspect.signature(type(self)).parameters
-        return ", ".join(f"{k}={v!r}" for k, v in self.options.items() if repr(v) != repr(defaults[k].default))
+        return ", ".join(f"{k}={v!r}" for k, v in self.options.items() if repr(v) != repr(self._defaults[k]))
 
 
 def p_columns(log_p: Tensor, prefix: str = "") -> Columns:

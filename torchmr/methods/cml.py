@@ -52,6 +52,11 @@ class CML(Method):
     """
 
     name = "cml"
+    assumes = "valid variants are the largest group with one ratio"
+    paper = (
+        "Xue, Shen and Pan (2021). Constrained maximum likelihood-based Mendelian randomization robust to both "
+        "correlated and uncorrelated pleiotropic effects. American Journal of Human Genetics."
+    )
     shares_blocks = True
 
     def __init__(self, sample_size: float | None = None, *, n_boot: int = 0) -> None:

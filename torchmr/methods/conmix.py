@@ -27,6 +27,11 @@ class ConMix(Method):
     """
 
     name = "conmix"
+    assumes = "valid variants are the largest group with one ratio"
+    paper = (
+        "Burgess, Foley, Allara, Staley and Howson (2020). A robust and efficient method for Mendelian "
+        "randomization with hundreds of genetic variants. Nature Communications."
+    )
     shares_blocks = True
 
     def __init__(self, psi: float | None = None) -> None:

@@ -23,6 +23,12 @@ class DebiasedIVW(Method):
     """
 
     name = "divw"
+    reweighted_by = "weights"
+    assumes = "direct effects average out, and the samples are separate"
+    paper = (
+        "Ye, Shao and Kang (2021). Debiased inverse-variance weighted estimator in two-sample summary-data "
+        "Mendelian randomization. Annals of Statistics."
+    )
     broadcasts = shares_blocks = True
 
     def __init__(self, overdispersion: bool = True) -> None:

@@ -1,6 +1,6 @@
 """Run a method over a batch, a block at a time, and put the answers back in the batch's order."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,7 +20,7 @@ from torchmr.methods.base import Columns, Fit, Job, Method, blank, missing
 
 @dataclass(frozen=True)
 class Part:
-    """Flat columns for the pairs at `index`."""
+    """Columns for the pairs at `index`, whose axes they start with."""
 
     index: Tensor
     columns: Columns
@@ -43,9 +43,18 @@ def run(
             raise TypeError(f"{method.name} takes no {name!r} with its data. Options go to the constructor.")
     fits = sum(method.fits for method in methods)
     plan = Plan.make(data.device if device is None else device, data.n_variants * fits, compile)
+    if methods[0].broadcasts and (torch.compiler.is_compiling() or data.size < plan.cache // 5):
+        # One block and no bar: the quickest way for a small job, and one that torch.compile can trace whole.
+        return _fit(plan, methods, data, seed, brief, inputs, [data.block().clean(plan.device)])
+    # Solvers stop by the data, so inside a compiled network they run as they are.
+    chunked = torch.compiler.disable(_in_chunks) if torch.compiler.is_compiling() else _in_chunks
+    return chunked(plan, methods, data, seed, brief, inputs)
+
+
+def _in_chunks(plan: Plan, *job: Any) -> list[Result]:
     while True:
         try:
-            return _follow(plan, methods, data, seed, brief, inputs)
+            return _follow(plan, *job)
         except (MemoryError, RuntimeError) as error:
             if (smaller := plan.after(error)) is None:
                 raise
@@ -62,17 +71,42 @@ def _follow(
             recording = torch.is_grad_enabled()
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(recording))
-        names, done = ", ".join(method.name for method in methods), 0
+        names = ", ".join(method.name for method in methods)
         plan = stack.enter_context(plan.progress(names, data.batch_shape.numel() * max(1, fits)))
-        job = Job(plan, seed, data, brief, together=tuple(methods))
-        runs = [_Run(method, replace(job, shared=method.prepare(data, plan, **inputs))) for method in methods]
-        for block in _blocks(methods, data, plan):
-            job.known.clear()
-            for each in runs:
-                each.add(block)
-            done += block.index.numel() * max(1, fits)
-            plan.reach(done)
-        return [each.result({name: value is not None for name, value in inputs.items()}) for each in runs]
+
+        def counted() -> Iterator[Block]:
+            done = 0
+            for block in _blocks(methods, data, plan):
+                yield block
+                done += block.index.numel() * max(1, fits)
+                plan.reach(done)
+
+        return _fit(plan, methods, data, seed, brief, inputs, counted())
+
+
+def _fit(
+    plan: Plan,
+    methods: Sequence[Method],
+    data: Batch,
+    seed: int,
+    brief: bool,
+    inputs: Mapping[str, Any],
+    blocks: Iterable[Block],
+) -> list[Result]:
+    job = Job(plan, seed, data, brief, together=tuple(methods), known={})
+    ordered = isinstance(blocks, list)  # the whole batch as it is
+    runs = [_Run(method, replace(job, shared=method.prepare(data, plan, **inputs)), ordered) for method in methods]
+    for block in blocks:
+        job.known.clear()
+        for each in runs:
+            each.add(block)
+    return [each.result({name: value is not None for name, value in inputs.items()}) for each in runs]
+
+
+def weighted(data: Batch, weights: Any) -> Batch:
+    if weights is not None and not isinstance(data, Batch):
+        raise TypeError(f"weights need summary statistics, not {type(data).__name__}.")
+    return data if weights is None else data.weighted(weights)
 
 
 def check_data(method: Method, data: Any) -> None:
@@ -90,9 +124,11 @@ def check_data(method: Method, data: Any) -> None:
 class _Run:
     """One method's answers as its blocks come in."""
 
-    def __init__(self, method: Method, job: Job) -> None:
-        self.method, self.job = method, job
-        self.counts, self.fits, self.variants = list[Part](), list[Part](), list[PerVariant]()
+    def __init__(self, method: Method, job: Job, ordered: bool) -> None:
+        self.method, self.job, self.ordered = method, job, ordered
+        self.counts: list[Part] = []
+        self.fits: list[Part] = []
+        self.variants: list[PerVariant] = []
         self.chains: dict[int, Columns] = {}
 
     def add(self, block: Block) -> None:
@@ -112,7 +148,7 @@ class _Run:
 
     def result(self, given: Mapping[str, bool]) -> Result:
         method, job, data = self.method, self.job, self.job.data
-        found, columns = _assemble(self.counts, data), _assemble(self.fits, data)
+        found, columns = (_assemble(parts, data, self.ordered) for parts in (self.counts, self.fits))
         n, dropped = found["n"], found["n_dropped"]
         if "left out" in columns:
             unused = columns["left out"].masked_fill(found["status"] != 0, 0)
@@ -169,20 +205,23 @@ def deliver(name: str, value: Tensor, data: Batch) -> Tensor:
 
 
 def _part(block: Block, columns: Columns, data: Batch) -> Part:
-    shape, flat = block.index.shape, {}
+    shape, device, dtype, whole = block.index.shape, data.device, data.dtype, {}
     for name, value in columns.items():
-        own = value.shape[len(shape) :]
-        flat[name] = deliver(name, value, data).expand((*shape, *own)).reshape((shape.numel(), *own))
-    return Part(block.index.flatten().to(data.device), flat)
+        value = value if value.device == device and dtype == torch.float64 else deliver(name, value, data)
+        whole[name] = value if value.shape == shape else value.expand((*shape, *value.shape[len(shape) :]))
+    return Part(block.index.to(device), whole)
 
 
-def _assemble(parts: list[Part], data: Batch) -> Columns:
+def _assemble(parts: list[Part], data: Batch, ordered: bool) -> Columns:
     """Whole columns, shaped like the batch. Pairs that no part holds are NaN, or -1 for a code or count."""
+    if ordered:
+        return {name: values.contiguous() for name, values in parts[0].columns.items()}
     total, whole = data.batch_shape.numel(), {}
-    index = torch.cat([part.index for part in parts])
+    index = torch.cat([part.index.flatten() for part in parts])
     in_order = len(index) == total and bool((index[1:] > index[:-1]).all())
     for name in list(parts[0].columns):
-        values = torch.cat([part.columns.pop(name) for part in parts]) if len(parts) > 1 else parts[0].columns[name]
+        flat = [part.columns.pop(name)[None].flatten(0, part.index.ndim) for part in parts]
+        values = torch.cat(flat) if len(parts) > 1 else flat[0].contiguous()
         if not in_order:
             values = values.new_full((total, *values.shape[1:]), missing(values)).index_copy(0, index, values)
         whole[name] = values.view((*data.batch_shape, *values.shape[1:]))

@@ -27,6 +27,12 @@ class Egger(Method):
     """
 
     name = "egger"
+    reweighted_by = "weights"
+    assumes = "direct effects are independent of the variants' strength"
+    paper = (
+        "Bowden, Davey Smith and Burgess (2015). Mendelian randomization with invalid instruments: effect "
+        "estimation and bias detection through Egger regression. International Journal of Epidemiology."
+    )
     broadcasts = shares_blocks = uses_ld = True
 
     def __init__(self) -> None:

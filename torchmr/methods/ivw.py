@@ -52,6 +52,12 @@ class IVW(Method):
     """
 
     name = "ivw"
+    reweighted_by = "weights"
+    assumes = "the variants' direct effects on the outcome average out"
+    paper = (
+        "Burgess, Butterworth and Thompson (2013). Mendelian randomization analysis with multiple genetic variants "
+        "using summarized data. Genetic Epidemiology."
+    )
     broadcasts = shares_blocks = uses_ld = True
     words: ClassVar = {"estimator": ("wald_ratio", "fixed_effect", "random_effects")}
 

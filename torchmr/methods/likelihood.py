@@ -1,6 +1,7 @@
 """The base of the trainable likelihoods: one set of parameters for each pair of a batch."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torchmr.data.batch import Batch
 from torchmr.data.block import Block
 from torchmr.methods.base import Method
-from torchmr.methods.driver import check_data
+from torchmr.methods.driver import check_data, weighted
 
 
 class Likelihood(nn.Module):
@@ -23,14 +24,14 @@ class Likelihood(nn.Module):
         check_data(method, data)
         self.method, self.batch_shape = method, data.batch_shape
 
-    def forward(self, data: Batch) -> Tensor:
+    def forward(self, data: Batch, weights: Any = None) -> Tensor:
         check_data(self.method, data)
         if data.batch_shape != self.batch_shape:
             raise ValueError(
                 f"This likelihood has parameters for a batch of shape {list(self.batch_shape)}, but the data's "
                 f"is {list(data.batch_shape)}. Make one for these data with model.likelihood(data)."
             )
-        return self.log_likelihood(whole(data)).view(self.batch_shape).to(data.dtype)
+        return self.log_likelihood(whole(weighted(data, weights))).view(self.batch_shape).to(data.dtype)
 
     def log_likelihood(self, block: Block) -> Tensor:
         raise NotImplementedError

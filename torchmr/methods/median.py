@@ -29,7 +29,13 @@ class WeightedMedian(Method):
     """
 
     name = "weighted_median"
+    assumes = "valid variants carry over half of the weight"
+    paper = (
+        "Bowden, Davey Smith, Haycock and Burgess (2016). Consistent estimation in Mendelian randomization with "
+        "some invalid instruments using a weighted median estimator. Genetic Epidemiology."
+    )
     shares_blocks = True
+    reweighted_by = "counts"
 
     def __init__(self, weights: Literal["second_order", "first_order"] = "second_order", *, n_boot: int = 1000) -> None:
         super().__init__()
@@ -52,7 +58,7 @@ class WeightedMedian(Method):
 
     def fit_block(self, block: Block, job: Job) -> Fit:
         ratios = Ratios.of_block(block)
-        weights = ratios.used / getattr(ratios, self.weights)
+        weights = ratios.used * block.counts() / getattr(ratios, self.weights)
         estimate = weighted_median(ratios.ratio.masked_fill(~ratios.used, math.inf), weights)
         x, sx, y, sy = (column.detach()[:, None] for column in block.pair())
         unused = ~ratios.used[:, None]
@@ -60,7 +66,7 @@ class WeightedMedian(Method):
 
         def redrawn(rows: slice, first: Tensor, second: Tensor) -> Tensor:
             values = torch.addcmul(y[rows], sy[rows], first).div_(torch.addcmul(x[rows], sx[rows], second))
-            return weighted_median(values, weights[rows, None])
+            return weighted_median(values, weights.detach()[rows, None])
 
         _, variance = mean_and_variance(perturb(redrawn, block["mask"].shape, self.n_boot, 2, job.seed, job.plan))
         return Fit({"causal": normal_term(estimate, variance.sqrt())})

@@ -41,6 +41,12 @@ class Mode(Method):
 
     weighted: ClassVar[bool]
     shares_blocks = True
+    reweighted_by = "counts"
+    assumes = "valid variants are the largest group with one ratio"
+    paper = (
+        "Hartwig, Davey Smith and Bowden (2017). Robust inference in summary data Mendelian randomization via the "
+        "zero modal pleiotropy assumption. International Journal of Epidemiology."
+    )
 
     def __init__(self, bandwidth: float = 1.0, *, n_boot: int = 1000) -> None:
         super().__init__()
@@ -61,15 +67,15 @@ class Mode(Method):
     def screen(self, block: Block, job: Job, status: Tensor) -> Tensor:
         return screen_ratios(block, status, 3)
 
-    def weights(self, ratios: Ratios) -> Tensor:
-        weights = ratios.used / ratios.second_order if self.weighted else ratios.used.double()
+    def weights(self, ratios: Ratios, counts: Tensor) -> Tensor:
+        weights = ratios.used * counts / (ratios.second_order if self.weighted else 1)
         return weights / weights.sum(1, keepdim=True)
 
     def fit_block(self, block: Block, job: Job) -> Fit:
         ratios = Ratios.of_block(block)
         # The two modes redraw the same ratios, so one pass sorts them for both.
         twins = [m for m in job.together if isinstance(m, Mode) and m.options == self.options] or [self]
-        weights = [twin.weights(ratios) for twin in twins]
+        weights = [twin.weights(ratios, block.counts()) for twin in twins]
         spreads = job.once(f"redraws {self.options}", lambda: self._redraw(ratios, weights, job))
         estimate = self._estimate(ratios, weights[twins.index(self)], job.plan)
         return Fit({"causal": t_term(estimate, spreads[:, twins.index(self)], ratios.used.sum(1) - 1)})

@@ -30,6 +30,12 @@ class MultivariableIVW(Method):
     """
 
     name = "mv_ivw"
+    reweighted_by = "weights"
+    assumes = "pleiotropy runs through the other exposures, or averages out"
+    paper = (
+        "Burgess and Thompson (2015). Multivariable Mendelian randomization: the use of pleiotropic genetic "
+        "variants to estimate causal effects. American Journal of Epidemiology."
+    )
     accepts = Traits
     intercept: ClassVar[bool] = False
 
@@ -89,4 +95,9 @@ class MultivariableEgger(MultivariableIVW):
     """
 
     name = "mv_egger"
+    assumes = "other direct effects are independent of the variants' strength"
+    paper = (
+        "Rees, Wood and Burgess (2017). Extending the MR-Egger method for multivariable Mendelian randomization to "
+        "correct for both measured and unmeasured pleiotropy. Statistics in Medicine."
+    )
     intercept = True

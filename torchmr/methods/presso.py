@@ -35,6 +35,11 @@ class PRESSO(Method):
     """
 
     name = "presso"
+    assumes = "all but a few outlying variants are valid"
+    paper = (
+        "Verbanck, Chen, Neale and Do (2018). Detection of widespread horizontal pleiotropy in causal relationships"
+        " inferred from Mendelian randomization between complex traits and diseases. Nature Genetics."
+    )
     shares_blocks = True
 
     def __init__(self, threshold: float = 0.05, *, n_boot: int = 1000) -> None:

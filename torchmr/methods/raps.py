@@ -33,7 +33,7 @@ def _huber_constants() -> tuple[float, float, float, float]:
 
 @dataclass(frozen=True)
 class Score:
-    """The two estimating equations, for the slope and the pleiotropy variance τ². Data are x, y, sx², sy², mask."""
+    """The two estimating equations, for the slope and the pleiotropy variance τ². Data are x, y, sx², sy², count."""
 
     huber: bool
     profile: bool
@@ -49,12 +49,13 @@ class Score:
         t, precision = torch.addcmul(y, x, slope, value=-1) * root, root.square()
         lever = torch.addcmul(x * u, y * vx, slope) * precision * root
         psi = t.clamp(-HUBER, HUBER) if self.huber else t
-        return u, root, t, psi, lever, precision * (vx if self.profile else used)
+        return u, root, t, psi, lever, precision * (vx if self.profile else used.detach())
 
     def equations(self, theta: Tensor, *data: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Their values, their rough slopes, and their standard deviations; each [2, problem]."""
         (_, root, t, psi, lever, a), (delta, c1, c2, c3) = self.parts(theta, *data), self.constants
-        values = torch.stack([(lever * psi).sum(1), (a * (t * psi - delta)).sum(1)])
+        count = data[-1]
+        values = torch.stack([(lever * psi * count).sum(1), (a * (t * psi - delta) * count).sum(1)])
         information = lever.square().sum(1)
         slopes = torch.stack([delta * information, (delta + c3) / 2 * (a * root.square()).sum(1)])
         return values, slopes, torch.stack([c1 * information, c2 * a.square().sum(1)]).sqrt()
@@ -96,7 +97,13 @@ class RAPS(Method):
     """
 
     name = "raps"
+    assumes = "direct effects average out, but for a few outliers"
+    paper = (
+        "Zhao, Wang, Hemani, Bowden and Small (2020). Statistical inference in two-sample summary-data Mendelian "
+        "randomization using robust adjusted profile score. Annals of Statistics."
+    )
     shares_blocks = True
+    reweighted_by = "counts"
 
     def __init__(
         self,
@@ -118,7 +125,7 @@ class RAPS(Method):
 
     def fit_block(self, block: Block, job: Job) -> Fit:
         x, sx, y, sy, unit_x, unit_y = standardised(block)
-        data = [x, y, sx.square(), sy.square(), block["mask"].double()]
+        data = [x, y, sx.square(), sy.square(), block.counts()]
         score = Score(self.loss == "huber", self.equations == "profile" or not self.overdispersion)
         found, theta = self._search(score, [column.detach() for column in data], job.plan.eager())
         free = torch.stack([found, found & (theta[1] > 0)])

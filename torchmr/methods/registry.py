@@ -166,6 +166,4 @@ def data_kind(models: Sequence[Method]) -> type[Batch]:
 
 
 def loaded(source: Any, build: Callable[[Table], Batch]) -> Batch:
-    if isinstance(source, pd.DataFrame):
-        return build(Table.from_frame(source))
-    return build(Table.read(source)) if isinstance(source, str | PathLike) else source
+    return build(Table.of(source)) if isinstance(source, str | PathLike | pd.DataFrame) else source

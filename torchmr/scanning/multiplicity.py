@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
 
+from torchmr.data.result import on_outcome
+
 
 def adjusted(pvalues: np.ndarray, tests: float | None = None) -> tuple[np.ndarray, np.ndarray]:
     """Benjamini-Hochberg and Bonferroni p-values. A missing p is no test. Further `tests` count as p = 1."""
@@ -23,8 +25,7 @@ def followed(files: Sequence[Path], p: float | None, fdr: float | None) -> tuple
     parts = []
     for file in files:
         table = pq.read_table(file, columns=["pair", "method", "term", "outcome", "pvalue"]).to_pandas()
-        # A method of several traits also has rows among the exposures.
-        main = table["outcome"] == table.groupby("pair")["outcome"].transform("last")
+        main = on_outcome(table, table["pair"])
         main &= (table["method"] == table["method"][0]) & (table["term"] == table["term"][0])
         parts.append(table.loc[main, ["pair", "pvalue"]].dropna())
     tests = pd.concat(parts)

@@ -64,15 +64,14 @@ def gather(
     """The exposures and the outcomes. `columns` apply to every file that does not name its own."""
     sides = {"exposure": list(_listed(exposures)), "outcome": list(_listed(outcomes))}
     if manifest is not None:
-        given = isinstance(manifest, pd.DataFrame)
-        table = Table.from_frame(manifest) if given else Table.read(manifest, sum(SPELLINGS.values(), ()))  # type: ignore[arg-type]
+        table = Table.of(manifest, sum(SPELLINGS.values(), ()))
         table.require(["role"])
-        if not (known := table.among("role", (*sides, "both", ""))).all():
-            raise table.error("role", int(known.argmin()), "is not exposure, outcome or both.")
-        for row, study in _manifest(table, Path() if given else Path(manifest).expanduser().parent):  # type: ignore[arg-type]
+        for row, study in _manifest(
+            table, Path() if isinstance(manifest, pd.DataFrame) else Path(manifest).expanduser().parent
+        ):
             role = str(table.cells("role").iloc[row]).strip().lower()
             if role not in (*sides, "both"):
-                raise table.error("role", row, "is missing. Write exposure, outcome or both.")
+                raise table.error("role", row, "is not exposure, outcome or both.")
             for side in sides if role == "both" else [role]:
                 sides[side].append(study)
     first, second = (
@@ -116,9 +115,7 @@ def _manifest(table: Table, base: Path) -> Iterator[tuple[int, Study]]:
         log.info("%s: these columns are not used: %s.", table.source, ", ".join(unused))
 
     def texts(name: str, missing: tuple[str, ...] = MISSING) -> list[Any]:
-        codes, names = table.codes(name)
-        known = [*(None if text.lower() in missing else text for text in names), None]
-        return [known[code] for code in codes]
+        return [None if pd.isna(text) or text.lower() in missing else text for text in table.texts(name)]
 
     cells = {option: texts(name, ("",) if option == "name" else MISSING) for option, name in found.items() if name}
     for option in {"n", "case_fraction"} & set(cells):

@@ -51,6 +51,8 @@ class FlowMR(Bayesian):
     """
 
     name = "flowmr"
+    assumes = "effects are linear and in time order, and a variant's own effects on the traits are independent"
+    paper = "The paper of FLOW-MR, the Framework for Life-cOurse pathWay analysis using Mendelian Randomization."
     accepts = Traits
     result_type = FlowResult
 

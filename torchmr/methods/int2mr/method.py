@@ -66,6 +66,11 @@ class Int2MR(Bayesian):
     """
 
     name = "int2mr"
+    assumes = "variants act on the exposure alike in both groups, and direct effects average out"
+    paper = (
+        "Integrative Mendelian randomization for detecting exposure-by-group interactions using group-specific and "
+        "combined summary statistics."
+    )
     accepts = GroupedPairs
     result_type = Int2Result
     uses_ld = True

@@ -50,6 +50,8 @@ class LOVA(Method):
     """
 
     name = "lova"
+    assumes = "the valid variants are the group reached from a slope of 0"
+    paper = "The paper of MR-LOVA, which augments Mendelian randomization with latent phenotypes of the outcome."
     uses_ld = True
     takes_cohort = True
     optional_terms = ("alternative",)
@@ -99,14 +101,18 @@ class LOVA(Method):
             status = Status.NO_SAMPLE_SIZE.where(~block.sized(), status)
         return screen_ld(block, status)
 
-    def variants(self, block: Block) -> tuple[Variants, Tensor]:
-        return Variants.of(block, self.variance == "latent", self.rho, -NormalDist().inv_cdf(self.p_exposure / 2))
+    @property
+    def relevance(self) -> float:
+        return -NormalDist().inv_cdf(self.p_exposure / 2)
+
+    def variants(self, block: Block, relevance: float) -> tuple[Variants, Tensor]:
+        return Variants.of(block, self.variance == "latent", self.rho, relevance)
 
     def selector(self, plan: Plan) -> Selector:
         return Selector(NormalDist().inv_cdf(self.p_direct / 2) ** 2, self.solver, plan.eager())
 
     def fit_block(self, block: Block, job: Job) -> Fit:
-        (variants, units), selector = self.variants(block), self.selector(job.plan)
+        (variants, units), selector = self.variants(block, self.relevance), self.selector(job.plan)
         unit = units[:, 1] / units[:, 0]
         start = self.start / unit.detach()
         first, second = selector.select(variants, start), selector.select(variants, variants.median())
@@ -196,6 +202,7 @@ class LOVALikelihood(Likelihood):
     def __init__(self, method: LOVA, pairs: Batch, temperature: float) -> None:
         super().__init__(method, pairs)
         method.prepare(pairs, Plan.make(pairs.device))
+        self.relevance, self.selector = method.relevance, method.selector(Plan.make("cpu"))
         block, self.temperature = whole(pairs), temperature
         unit = typical(block["se_outcome"], block["mask"]) / typical(block["beta_exposure"], block["mask"])
         self.register_buffer("unit", self.shaped(unit))
@@ -205,13 +212,13 @@ class LOVALikelihood(Likelihood):
     def slope(self) -> Tensor:
         return self.raw_slope * self.unit
 
-    def forward(self, data: Batch | Cohort) -> Tensor:
-        return super().forward(_summarised(data))
+    def forward(self, data: Batch | Cohort, weights: Any = None) -> Tensor:
+        return super().forward(_summarised(data), weights)
 
     def log_likelihood(self, block: Block) -> Tensor:
-        variants, units = self.method.variants(block)
+        variants, units = self.method.variants(block, self.relevance)
         slope = self.flat(self.slope) * units[:, 0] / units[:, 1]
-        return self.method.selector(Plan.make(slope.device)).objective(slope, self.temperature, *variants.columns)
+        return self.selector.objective(slope, self.temperature, *variants.columns)
 
 
 def _summarised(data: Batch | Cohort) -> Batch:

@@ -73,4 +73,4 @@ class PCMRLikelihood(Likelihood):
         sample = Sample.of(block, rho, torch.zeros_like(rho), (unit_x, unit_y))
         parts = [raw[: mixture.clusters], raw[mixture.clusters : mixture.direct + 1].square()]
         parts.append(raw[mixture.direct + 1 :])
-        return mixture.value(torch.cat(parts), *sample.variants) - sample.n * unit_y.log()
+        return mixture.value(torch.cat(parts), *sample.columns()) - sample.n * unit_y.log()

@@ -62,6 +62,12 @@ class PCMR(Method):
     """
 
     name = "pcmr"
+    assumes = "the largest cluster is free of correlated pleiotropy"
+    paper = (
+        "Leveraging pleiotropic clustering to address high proportion correlated horizontal pleiotropy in Mendelian"
+        " randomization studies."
+    )
+    reweighted_by = "counts"
     inputs = ("background",)
     words: ClassVar = {"preferred": ("causal", "single")}
 
@@ -144,6 +150,8 @@ class PCMR(Method):
         membership = fitter.membership(fitted, sample)
         variants = {"membership": membership.sum(3), "direct_prob": membership[..., 1].sum(2)}
         details = rows.by_cluster(fitter.mixture, sample, fitted)
+        if self.n_boot and not job.brief:
+            details["bootstrap_slopes"] = refits.slopes * (sample.unit_y / sample.unit_x)[:, None, None]
         return Fit(terms, blank(details, ~fitted.converged), blank(variants, ~fitted.converged))
 
     def _noise(self, background: Background | None, block: Block) -> tuple[Tensor, Tensor]:

@@ -120,6 +120,8 @@ def describe(terms: Mapping[str, Row]) -> list[str]:
         notes.append(f"the '{row['preferred']}' row applies: the pleiotropy p is {reason}.")
     elif len(parts) > 1:
         notes.append("without the pleiotropy test, the 'causal' row is the cautious one.")
+    if row["pvalue"] > 0.05 and row["ci_low"] * row["ci_high"] > 0:
+        notes.append("the 'causal' interval, from the bootstrap, leaves out 0, but the causality test is its p-value.")
     if math.isnan(row["pvalue"]) and row["status"] == "ok":
         notes.append("estimated weights give no valid causal p-value.")
     return notes

@@ -21,6 +21,7 @@ class Sample:
     y: Tensor
     sy: Tensor
     mask: Tensor
+    count: Tensor
     rho: Tensor  # [pair]
     direct_start: Tensor  # σ²
     unit_x: Tensor
@@ -31,7 +32,9 @@ class Sample:
         cls, block: Block, rho: Tensor, direct_start: Tensor, units: tuple[Tensor, Tensor] | None = None
     ) -> "Sample":
         x, sx, y, sy, unit_x, unit_y = standardised(block, units)
-        return cls(x, sx, y, sy, block["mask"], rho, direct_start.detach() / unit_y.square(), unit_x, unit_y)
+        return cls(
+            x, sx, y, sy, block["mask"], block.counts(), rho, direct_start.detach() / unit_y.square(), unit_x, unit_y
+        )
 
     def __getitem__(self, rows: Tensor) -> "Sample":
         return Sample(*(getattr(self, name)[rows] for name in self.__dataclass_fields__))
@@ -39,14 +42,18 @@ class Sample:
     def with_outcome(self, y: Tensor, sy: Tensor) -> "Sample":
         return replace(self, y=y * self.mask, sy=torch.where(self.mask, sy, 1.0))
 
-    @cached_property
+    @property
     def n(self) -> Tensor:
         return self.mask.sum(1)
 
     @cached_property
     def variants(self) -> Variants:
+        return self.columns()
+
+    def columns(self) -> Variants:
+        """Without the cache, whose lock torch.compile cannot trace."""
         overlap = -self.rho[:, None] * self.sx * self.sy
-        return Variants(self.x, self.y, self.sx.square(), self.sy.square(), overlap, self.mask.double())
+        return Variants(self.x, self.y, self.sx.square(), self.sy.square(), overlap, self.count)
 
     @cached_property
     def ratios(self) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,1 @@
+"""PCMR's enrichment step: the genes of each cluster's variants, and the gene sets that they favour."""

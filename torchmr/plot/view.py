@@ -1,0 +1,163 @@
+"""One pair's rows, variants and per-variant output as tables, from whatever holds them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from torchmr.data.batch import Batch
+from torchmr.data.block import usable
+from torchmr.data.result import Result, table_and_pairs
+from torchmr.plot.style import text
+from torchmr.scanning.folder import INSTRUMENTS, VARIANTS, ResultsFolder
+
+Pair = int | tuple[str, str] | None
+
+
+@dataclass
+class View:
+    table: pd.DataFrame
+    instruments: pd.DataFrame | None = None  # those that were used
+    variants: dict[str, pd.DataFrame] = field(default_factory=dict)  # by method, in the instruments' order
+    linked: bool = False  # whether the variants are in LD
+    place: int = 0
+
+    @classmethod
+    def of(cls, source: "Source", pair: Pair = None, data: Batch | None = None) -> "View":
+        if isinstance(source, View):
+            return source
+        table, pairs = rows_of(source)
+        place = _place(table, pairs, pair)
+        table = table[pairs == place].reset_index(drop=True)
+        if isinstance(source, ResultsFolder):
+            return cls.stored(source, table)
+        variants = {}
+        for label, result in ({} if isinstance(source, pd.DataFrame) else by_label(source)).items():
+            data = result.data
+            if result.per_variant is not None:
+                variants[label] = result.to_variant_frame()[np.sort(result.per_variant.pair.cpu().numpy()) == place]
+        if not isinstance(data, Batch):
+            return cls(table, place=place)
+        if isinstance(source, pd.DataFrame):  # which may have been filtered or sorted
+            own = (
+                data.problem_names()
+                if "problem" in table
+                else pd.MultiIndex.from_arrays([data.pair_names(side) for side in ("exposure", "outcome")])
+            )
+            place = own.get_indexer(_keys(table)[:1])[0]
+            if place < 0:
+                raise ValueError("The table's pair is not in the data. Give the data that it was fitted to.")
+        frame = data[tuple(map(int, np.unravel_index(place, data.batch_shape)))].to_frame()
+        effects = [name.removeprefix("beta") for name in frame.columns if name.startswith("beta")]
+        used = np.logical_and.reduce([usable(frame["beta" + side], frame["se" + side]) for side in effects])
+        return cls(table, frame[used].reset_index(drop=True), variants, data.has("ld"), place)
+
+    @classmethod
+    def stored(cls, folder: ResultsFolder, table: pd.DataFrame) -> "View":
+        instruments, variants = (folder.of_pair(kind, int(table["pair"].iloc[0])) for kind in (INSTRUMENTS, VARIANTS))
+        own = {str(label): rows for label, rows in variants.groupby("method")} if len(variants) else {}
+        linked = bool(folder.settings["analysis"]["source"].get("ld_matrix"))
+        return cls(table, instruments[instruments["dropped"].isna()].reset_index(drop=True), own, linked)
+
+    @property
+    def main(self) -> pd.DataFrame:
+        """Each method's main term."""
+        return self.table[self.table["term"] == self.table.groupby("method")["term"].transform("first")]
+
+    def name(self, side: str) -> str:
+        """A trait's name to print. Data without names have numbers."""
+        name = self.table[side].iloc[0]
+        return text(name, 30) if isinstance(name, str) else side
+
+    def title(self, what: str) -> str:
+        if "problem" in self.table or self.name("exposure") == "exposure":
+            return what
+        return f"{what}\n{self.name('exposure')} → {self.name('outcome')}"
+
+    def rows(self, method: str) -> pd.DataFrame:
+        """One method's rows, by term."""
+        labels = self.table["method"][self.table["method"].str.partition("(")[0] == method]
+        if labels.empty:
+            raise ValueError(
+                f"This picture needs a result of {method}, not of {', '.join(self.table['method'].unique())}."
+            )
+        rows = self.table[self.table["method"] == labels.iloc[-1]]
+        if rows["estimate"].isna().all():
+            raise ValueError(f"{method} has no estimate to draw: its status is {rows['status'].iloc[0]}.")
+        return rows.set_index("term", drop=False)
+
+    def per_variant(self, method: str) -> pd.DataFrame:
+        label = self.rows(method)["method"].iloc[0]
+        if label not in self.variants:
+            raise ValueError(f"This picture needs per-variant output. Give it a result of {method} without brief=True.")
+        return self.variants[label].reset_index(drop=True)
+
+    def pairs(self) -> pd.DataFrame:
+        if (
+            self.instruments is None
+            or "beta_exposure" not in self.instruments
+            or "beta_outcome" not in self.instruments
+        ):
+            raise ValueError(
+                "This picture needs one exposure's and one outcome's effects. With a table, pass data=pairs."
+            )
+        if self.instruments.empty:
+            raise ValueError("The pair has no variants to draw.")
+        return self.instruments
+
+    def oriented(self, turn: bool = True) -> tuple[np.ndarray, ...]:
+        """x, y, sx and sy, for the alleles that raise the exposure."""
+        x, y, sx, sy = (
+            self.pairs()[f"{kind}_{side}"].to_numpy() for kind in ("beta", "se") for side in ("exposure", "outcome")
+        )
+        sign = np.where((x < 0) & turn, -1, 1)
+        return x * sign, y * sign, sx, sy
+
+    def variant_names(self) -> list[str]:
+        names = self.pairs().get("snp", self.pairs().index)
+        return [text(name, 22) if isinstance(name, str) else f"variant {name}" for name in names]
+
+
+Source = Result | Sequence[Result] | Mapping[str, Result] | pd.DataFrame | ResultsFolder | View
+
+
+def by_label(source: Any) -> dict[str, Result]:
+    if isinstance(source, Mapping):
+        results = dict(source)
+    else:
+        listed = list(source) if isinstance(source, list | tuple) else [source]
+        names = [getattr(each, "method", "") for each in listed]
+        results = {name + f"({i + 1})" * (names.count(name) > 1): listed[i] for i, name in enumerate(names)}
+    if not results or not all(isinstance(each, Result) for each in results.values()):
+        raise TypeError("A picture takes a result, several results, a results table or mr.open_results(folder).")
+    if len({each.n_snps.shape for each in results.values()}) > 1:
+        raise ValueError("Results that are drawn together must be of the same data.")
+    return results
+
+
+def rows_of(source: Any) -> tuple[pd.DataFrame, np.ndarray]:
+    """The whole results table, and each row's pair."""
+    table = source.results() if isinstance(source, ResultsFolder) else source
+    if not isinstance(table, pd.DataFrame):
+        return table_and_pairs(by_label(source))
+    if missing := {"exposure", "outcome", "method", "term", "estimate"} - set(table):
+        raise ValueError(f"This is not a results table: it has no {', '.join(sorted(missing))}.")
+    return table, table["pair"].to_numpy() if "pair" in table else _keys(table).factorize()[0]
+
+
+def _keys(table: pd.DataFrame) -> pd.Index:
+    return (
+        pd.Index(table["problem"]) if "problem" in table else pd.MultiIndex.from_frame(table[["exposure", "outcome"]])
+    )
+
+
+def _place(table: pd.DataFrame, pairs: np.ndarray, pair: Pair) -> int:
+    if isinstance(pair, tuple):
+        pairs = pairs[(table["exposure"] == pair[0]) & (table["outcome"] == pair[1])]
+    found = np.unique(pairs if pair is None or isinstance(pair, tuple) else pairs[pairs == pair])
+    if len(found) != 1:
+        problem = f"There are {len(found):,} pairs" if len(found) else f"There is no pair {pair!r}"
+        raise ValueError(f"{problem}. Choose one with pair=POSITION or pair=(exposure, outcome).")
+    return int(found[0])

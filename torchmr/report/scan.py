@@ -1,0 +1,62 @@
+"""A scan's part of the report: its counts, pictures, and the table that the page's script shows a piece of."""
+
+import base64
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from torchmr import plot
+from torchmr.report.pictures import picture
+
+MOST_ROWS = 500_000  # about 35 MB of page
+
+
+def strongest(table: pd.DataFrame, count: int) -> list[int]:
+    """The pairs with the smallest p under the first method."""
+    first = table[(table["method"] == table["method"].iloc[0]) & (table["term"] == table["term"].iloc[0])]
+    return first.groupby("pair")["neg_log10_p"].max().dropna().nlargest(count).index.tolist()
+
+
+def overview(table: pd.DataFrame) -> dict[str, Any]:
+    statuses = table.drop_duplicates(["pair", "method"]).groupby("method", sort=False)["status"].value_counts()
+    drawn: list[tuple[Any, str]] = [
+        (plot.heat_map, "Signed z-scores of the first method. Grey pairs have no estimate."),
+        (plot.volcano, "The same pairs' estimates and p-values."),
+    ]
+    rows = table if len(table) <= MOST_ROWS else table.loc[table["neg_log10_p"].fillna(-1).nlargest(MOST_ROWS).index]
+    return {
+        "exposures": table["exposure"].nunique(),
+        "outcomes": table["outcome"].nunique(),
+        "statuses": [["method", "status", "pairs"], *statuses.map("{:,}".format).reset_index().to_numpy().tolist()],
+        "pictures": [picture(draw, table, caption) for draw, caption in drawn if strongest(table, 1)],
+        "left_out": len(table) - len(rows),
+        "columns": _columns(rows),
+    }
+
+
+def _columns(rows: pd.DataFrame) -> list[dict[str, Any]]:
+    """Each column as little-endian float32. Text is codes into its sorted names, and p is −log10 p."""
+
+    def packed(name: str, kind: str, values: Any, **more: Any) -> dict[str, Any]:
+        return {
+            "name": name,
+            "kind": kind,
+            "data": base64.b64encode(np.asarray(values, "<f4").tobytes()).decode(),
+            **more,
+        }
+
+    def text(name: str) -> dict[str, Any]:
+        codes, names = pd.factorize(rows[name].fillna("").astype(str), sort=True)
+        return packed(name, "text", codes, names=names.tolist())
+
+    with np.errstate(all="ignore"):
+        columns = [text(name) for name in ("problem", "exposure", "outcome", "method", "term") if name in rows]
+        shown = {"variants": "n_snps", "estimate": "estimate", "95% low": "ci_low", "95% high": "ci_high"}
+        columns += [packed(name, "number", rows[column]) for name, column in shown.items()]
+        if rows["odds"].any():
+            columns.append(packed("odds ratio", "number", np.exp(rows["estimate"].where(rows["odds"]))))
+        columns.append(packed("p", "p", rows["neg_log10_p"]))
+        if "pvalue_bh" in rows:
+            columns.append(packed("FDR-adjusted p", "p", -np.log10(rows["pvalue_bh"])))
+        return columns + [text(name) for name in ("status", "reason") if name in rows and rows[name].notna().any()]
