@@ -328,6 +328,7 @@ class Watch(TorchDispatchMode):
 
 
 def test_no_tensor_grows_with_pairs_times_variants(case, point, monkeypatch):
+    monkeypatch.setattr(execution, "CPU_CACHE", 2000)
     columns = case.kind.columns(1, 400)
     # Room for two pairs at a time.
     breadth = 1 if point.broadcasts else 2 * point.breadth(case.kind.build(columns))

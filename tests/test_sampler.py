@@ -138,3 +138,24 @@ def test_the_mixture_density_its_gradient_and_the_inverse():
         close(own, reference)
     inverse = gaussian.inverse_bordered(matrix)[1, :, :, 4]
     close(inverse, torch.linalg.solve(covariance[1, 4], torch.column_stack([torch.eye(3), values[1, :, 4]])))
+
+
+@pytest.mark.parametrize("design", ["independent", "overlapping", "three traits", "eight traits"])
+def test_cuda_graphs_give_the_same_chains(design, cuda, monkeypatch):
+    import torchmr as mr
+    from torchmr.inference import hmc
+
+    if design.endswith("traits"):
+        model = mr.FlowMR(target_ess=50, max_draws=400)
+        data = mr.simulate.flowmr(2, traits=3 if design == "three traits" else 8, variants=200, device=cuda).data
+    else:
+        model, data = (
+            mr.Int2MR(target_ess=200),
+            mr.simulate.int2mr(3, overlap=0.4 * (design == "overlapping"), device=cuda).data,
+        )
+    made, real = [], hmc.Replay
+    monkeypatch.setattr(hmc, "Replay", lambda function: made.append(real(function)) or made[-1])
+    replayed = model(data)
+    assert made[0].graphs
+    monkeypatch.setattr(hmc, "Replay", lambda function: function)
+    close(replayed.estimate, model(data).estimate, rtol=1e-6)

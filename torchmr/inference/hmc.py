@@ -4,19 +4,20 @@ Pyro's own HMC has one step size and one accept decision, so it cannot run indep
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from pyro.ops.dual_averaging import DualAveraging
-from pyro.ops.integrator import velocity_verlet
 from torch import Tensor
 
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan, join
 from torchmr.inference.objective import Conditional, Objective
+from torchmr.inference.replay import Replay
 
 ACCEPTANCE = 0.82
 # In units of the metric. A normal posterior forgets its start after π/2.
@@ -35,6 +36,8 @@ class BatchedHMC(MCMCKernel):
     chains. A later run with no warm-up continues the chains.
     """
 
+    leaps: int | None
+
     def __init__(
         self,
         objective: Objective,
@@ -51,7 +54,7 @@ class BatchedHMC(MCMCKernel):
         self.data = [column.detach().repeat_interleave(chains, 0) for column in data]
         count, size = mode.shape
         source = torch.arange(count * chains, device=mode.device)
-        self.draws, self.iteration = draws[source // chains].fork(source % chains), 0
+        self.draws, self.iteration = draws[source // chains].fork(source % chains), source.new_zeros(())
         self.factor = _power(covariance, 0.5)
         self.step = mode.new_full((count, chains), size**-0.25)
         self.divergences = torch.zeros(count, dtype=torch.int64, device=mode.device)
@@ -66,6 +69,7 @@ class BatchedHMC(MCMCKernel):
             if not lost.any():
                 break
             offset = torch.where(lost[..., None], offset / 4, offset)
+        self._prepare()
 
     @property  # type: ignore[misc]
     def initial_params(self) -> dict[str, Tensor]:
@@ -82,66 +86,36 @@ class BatchedHMC(MCMCKernel):
         self.data, self.draws = [column[rows] for column in self.data], self.draws[rows]
         for name in ("theta", "value", "gradient", "factor", "step", "divergences"):
             setattr(self, name, getattr(self, name)[problems])
+        if len(problems):
+            self._prepare()
 
     @torch.no_grad()
     def sample(self, params: dict[str, Tensor]) -> dict[str, Tensor]:
-        self.iteration += 1
-        draws, (count, chains, size) = self.draws.fork(self.iteration), self.theta.shape
-        if isinstance(self.objective, Conditional):
-            self._refresh(self.objective, draws.fork("latent"))
-        uniform = draws.uniform(size + 2).view(count, chains, -1)
-        momentum, jitter, toss = torch.special.ndtri(uniform[..., :size]), uniform[..., -2], uniform[..., -1]
-
-        # One loop serves all chains, so they share the number of leaps and differ in their length.
-        warming = self.warmed < self.warm_up
-        leaps = min(MOST_LEAPS, math.ceil(sum(DURATIONS) / 2 / max(float(self.step.median()), 1e-3)))
+        self.iteration = self.iteration + 1
+        warming, latent = self.warmed < self.warm_up, self.data[-1:] * isinstance(self.objective, Conditional)
+        if self.leaps is None:
+            # One loop serves all chains, so they share the number of leaps and differ in their length. This is the
+            # only wait for the device, and only while the steps still change.
+            self.leaps = min(MOST_LEAPS, math.ceil(sum(DURATIONS) / 2 / max(float(self.step.median()), 1e-3)))
+        state = self.theta, self.value, self.gradient, self.step, self.factor, self.iteration, *latent
+        self.theta, self.value, self.gradient, error, *latent = self.transition((self.leaps, warming), *state)
+        self.data[len(self.data) - len(latent) :] = latent
         if warming:
-            step = self.step * (0.7 + 0.4 * jitter)
-        else:
-            duration = DURATIONS[0] + (DURATIONS[1] - DURATIONS[0]) * jitter
-            step = torch.minimum(self.step * (0.7 + 0.4 * jitter), duration / leaps)
-        theta, value, gradient, final = self._integrate(momentum, step, leaps)
-
-        error = self.value - value + (final.square() - momentum.square()).sum(2) / 2
-        error = error.nan_to_num(math.inf, math.inf, math.inf)
-        acceptance = (-error).clamp(max=0).exp()
-        accepted = toss < acceptance
-        self.theta = torch.where(accepted[..., None], theta, self.theta)
-        self.gradient = torch.where(accepted[..., None], gradient, self.gradient)
-        self.value = torch.where(accepted, value, self.value)
-        if warming:
-            self._adapt(acceptance)
+            self._adapt((-error).clamp(max=0).exp())
         else:
             self.divergences += (error > DIVERGENCE).sum(1)
         return {"theta": self.theta}
 
+    def _prepare(self) -> None:
+        """For the problems that there are now."""
+        small = max(column.numel() for column in self.data) <= self.plan.cache // 4
+        replayed = self.theta.is_cuda and self.objective.never_waits and small
+        transition = partial(_transition, self.objective, self.draws, list(self.data), self.plan)
+        self.transition: Callable[..., Sequence[Tensor]] = Replay(transition) if replayed else transition
+        self.leaps = None
+
     def _evaluate(self, theta: Tensor) -> tuple[Tensor, Tensor]:
-        value, gradient = self.plan.evaluate(self.objective.gradient, theta.flatten(0, 1).T, self.data)
-        return value.view(theta.shape[:2]), gradient.T.reshape(theta.shape)
-
-    def _integrate(self, momentum: Tensor, step: Tensor, leaps: int) -> tuple[Tensor, ...]:
-        """Follow a trajectory in coordinates where the metric is the identity and the start is 0."""
-        end: list[Tensor] = []
-
-        def potential(position: dict[str, Tensor]) -> Tensor:
-            with torch.no_grad():
-                theta = torch.baddbmm(self.theta, position["z"], self.factor.mT)
-                end[:] = theta, *self._evaluate(theta)
-            # Pyro differentiates what this returns. A linear form hands it the gradient already known.
-            return torch.vdot(position["z"].flatten(), -(end[2] @ self.factor).flatten())
-
-        start, pull = {"z": torch.zeros_like(momentum)}, {"z": -(self.gradient @ self.factor)}
-        with torch.enable_grad():
-            final = velocity_verlet(start, {"z": momentum}, potential, dict, step[..., None], leaps, pull)[1]
-        return *end, final["z"]
-
-    def _refresh(self, objective: Conditional, draws: Draws) -> None:
-        theta, width = self.theta.flatten(0, 1), max(column.shape[1:].numel() for column in self.data)
-        runs = self.plan.chunks(len(theta), width // 8, cached=True)
-        parts = [objective.refresh(theta[run], draws[run], *(column[run] for column in self.data)) for run in runs]
-        theta, self.data[-1] = join(parts)
-        self.theta = theta.view_as(self.theta)
-        self.value, self.gradient = self._evaluate(self.theta)
+        return _evaluate(self.objective, theta, self.data, self.plan)
 
     def _restart_averaging(self) -> None:
         # Gentler than Stan's settings, since a warm-up here is short and starts near the answer.
@@ -153,7 +127,7 @@ class BatchedHMC(MCMCKernel):
         self.warmed += 1
         first, *ends = (round(share * self.warm_up) for share in WINDOWS)
         current, average = self.averaging.get_state()
-        self.step = (average if self.warmed in (*ends, self.warm_up) else current).exp()
+        self.step, self.leaps = (average if self.warmed in (*ends, self.warm_up) else current).exp(), None
         if first < self.warmed <= ends[-1]:
             self.history.append((self.theta, self.gradient))
         if self.warmed in ends:
@@ -181,6 +155,49 @@ class BatchedHMC(MCMCKernel):
             spread, root = covariance(torch.linalg.solve_ex(self.factor, thetas.mT)[0].mT), _power(steepness, 0.5)
             change = change @ _power(root @ spread @ root, 0.25)
         self.factor = self.factor @ change
+
+
+def _evaluate(objective: Objective, theta: Tensor, data: Sequence[Tensor], plan: Plan) -> tuple[Tensor, Tensor]:
+    value, gradient = plan.evaluate(objective.gradient, theta.flatten(0, 1).T, data)
+    return value.view(theta.shape[:2]), gradient.T.reshape(theta.shape)
+
+
+def _transition(
+    objective: Objective, draws: Draws, data: list[Tensor], plan: Plan, variant: tuple[int, bool], *state: Tensor
+) -> tuple[Tensor, ...]:
+    """One step of every chain: its new point, value and gradient, the energy error, and any latent variables."""
+    (leaps, warming), (theta, value, gradient, step, factor, iteration, *latent) = variant, state
+    draws, (count, chains, size) = draws.fork(iteration), theta.shape
+    if isinstance(objective, Conditional):
+        data, flat, moves = [*data[:-1], *latent], theta.flatten(0, 1), draws.fork("latent")
+        runs = plan.chunks(len(flat), max(column.shape[1:].numel() for column in data) // 8, cached=True)
+        flat, data[-1] = join([objective.refresh(flat[run], moves[run], *(c[run] for c in data)) for run in runs])
+        theta, latent = flat.view_as(theta), data[-1:]
+        value, gradient = _evaluate(objective, theta, data, plan)
+    uniform = draws.uniform(size + 2).view(count, chains, -1)
+    momentum, jitter, toss = torch.special.ndtri(uniform[..., :size]), uniform[..., -2], uniform[..., -1]
+    step = step * (0.7 + 0.4 * jitter)
+    if not warming:
+        step = torch.minimum(step, (DURATIONS[0] + (DURATIONS[1] - DURATIONS[0]) * jitter) / leaps)
+
+    # Leapfrog, with momenta in coordinates where the metric is the identity. Pyro's integrator would get each
+    # gradient through autograd, which makes a single problem a fifth slower.
+    end, final, new_gradient, step = theta, momentum, gradient, step[..., None]
+    for leap in range(leaps):
+        final = torch.addcmul(final, step, torch.bmm(new_gradient, factor), value=1 if leap else 0.5)
+        end = torch.baddbmm(end, final * step, factor.mT)
+        new_value, new_gradient = _evaluate(objective, end, data, plan)
+    final = torch.addcmul(final, step, torch.bmm(new_gradient, factor), value=0.5)
+
+    error = (value - new_value + (final.square() - momentum.square()).sum(2) / 2).nan_to_num(
+        math.inf, math.inf, math.inf
+    )
+    accepted = toss < (-error).exp()
+    theta, gradient = (
+        torch.where(accepted[..., None], end, theta),
+        torch.where(accepted[..., None], new_gradient, gradient),
+    )
+    return theta, torch.where(accepted, new_value, value), gradient, error, *latent
 
 
 def _power(matrix: Tensor, exponent: float) -> Tensor:

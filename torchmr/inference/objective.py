@@ -27,6 +27,11 @@ DIFFERENCED_TOGETHER = 300_000  # elements
 class Objective(ABC):
     """A function to maximise, one value per problem. Subclasses must be hashable, and hold no tensors."""
 
+    @property
+    def never_waits(self) -> bool:
+        """Whether the gradient runs on a GPU without a wait for it, so that a CUDA graph can record it."""
+        return False
+
     @abstractmethod
     def value(self, theta: Vector, *data: Tensor) -> Value:
         """The objective, in operations that autograd can differentiate twice."""

@@ -4,6 +4,7 @@ Multiplying a variant's estimates by I − B leaves each trait's own effect plus
 the transformed noise plus a diagonal of spike or slab variances, and the determinant of I − B is 1.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -93,6 +94,7 @@ class Enumerated(Differenced):
     """The parameters are the total effects, then each trait's log spike, log slab and logit p."""
 
     network: Network
+    never_waits = True
 
     def unpack(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         edges = len(self.network.edges)
@@ -155,7 +157,10 @@ class GivenSlabs(Enumerated, Conditional):
         precision = inverse_bordered(matrix)
         moves = draws.fork("moves").uniform(traits * HYPER_MOVES * 5).view(-1, traits, HYPER_MOVES, 5)
         # The right step length is unknown, so each move tries its own, from 0.05 to 1.5.
-        steps, tosses = torch.special.ndtri(moves[..., :3]) * 0.05 * 30 ** moves[..., 3:4], moves[..., 4].log()
+        steps, tosses = (
+            torch.special.ndtri(moves[..., :3]) * 0.05 * (math.log(30) * moves[..., 3:4]).exp(),
+            moves[..., 4].log(),
+        )
         picks = draws.fork("slabs").uniform(slabs[0].numel()).view_as(slabs)
         for k in range(traits):
             # What the other traits leave known about this one's own effect: an estimate and its noise.

@@ -13,7 +13,7 @@ from torchmr.inference.objective import Differenced, Problems, Value, Vector
 from torchmr.inference.resample import quantiles
 from torchmr.methods.base import Columns
 from torchmr.methods.bayes.posterior import Posterior
-from torchmr.methods.int2mr.marginal import Form, marginal
+from torchmr.methods.int2mr.marginal import Form, Linked, marginal
 from torchmr.methods.likelihood import typical
 
 WIDE = 100.0  # the effects' prior sd, in ratios of the outcome's to the exposure's typical effect
@@ -57,6 +57,10 @@ class Density(Differenced):
 
     form: Form
     shape: float | None
+
+    @property
+    def never_waits(self) -> bool:
+        return not isinstance(self.form, Linked)
 
     def value(self, theta: Vector, *data: Tensor) -> Value:
         shares, resolution, scales, precision, *columns = data

@@ -1,7 +1,7 @@
 """LOVA's data in the one form that all its versions share, and their resampled copies."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ class Variants:
     rho: Tensor | None  # of the errors; in the latent form, of the traits, and None takes it from the effects
     explained: Tensor | None  # only in the latent form: [problem, 3], the variants' part of var y, var x and cov
     correlation: Tensor | None  # only with LD: [problem, snp, snp], that of the joint effects' errors
+    _kept: dict[bool, list[Tensor]] = field(default_factory=dict, init=False)  # with and without gradients
 
     @classmethod
     def of(cls, block: Block, latent: bool, rho: float | None, relevance: float) -> tuple["Variants", Tensor]:
@@ -52,8 +53,8 @@ class Variants:
         return cls(x, sx, y, sy, mask.double(), relevant, given, explained if latent else None, correlation), units
 
     def __getitem__(self, rows: Tensor | slice) -> "Variants":
-        fields = (getattr(self, name) for name in self.__dataclass_fields__)
-        return Variants(*(None if field is None else field[rows] for field in fields))  # type: ignore[arg-type]
+        values = (getattr(self, name) for name in self.__dataclass_fields__ if name != "_kept")
+        return Variants(*(None if value is None else value[rows] for value in values))  # type: ignore[arg-type]
 
     @property
     def spread(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -69,8 +70,10 @@ class Variants:
     @property
     def columns(self) -> list[Tensor]:
         """What the kernels in `selection` take: x/sy, y/sy, the spread, the relevant variants' counts, and any LD."""
-        own = [self.x / self.sy, self.y / self.sy, *self.spread, self.count * self.relevant]
-        return own if self.correlation is None else [*own, self.correlation]
+        if (recording := torch.is_grad_enabled()) not in self._kept:
+            own = [self.x / self.sy, self.y / self.sy, *self.spread, self.count * self.relevant]
+            self._kept[recording] = own if self.correlation is None else [*own, self.correlation]
+        return self._kept[recording]
 
     def median(self) -> Tensor:
         ratios = Ratios.of(self.x, self.sx, self.y, self.sy, self.count > 0)
