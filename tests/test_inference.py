@@ -214,3 +214,12 @@ def test_compiled_matches_eager_in_whole_graphs(device):
 def test_a_machine_without_a_compiler_still_works(tmp_path):
     log = compare_compiled("cpu", CXX=str(tmp_path / "missing"), TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
     assert "torch.compile failed" in log
+
+
+def test_the_t_tail_that_a_gpu_uses_agrees_with_scipy(device):
+    from torchmr.inference.tails import _t_by_fraction
+
+    t = torch.tensor([0, 1e-9, 0.3, 1.7, 2.999, 3, 4, 9, 30, math.inf, math.nan], dtype=torch.float64)[:, None]
+    df = torch.tensor([0, 1, 2, 3, 7, 30, 231, 5000, 10**6], dtype=torch.float64)
+    wanted = math.log(2) + stats.t.logsf(t.numpy(), df.numpy())
+    close(_t_by_fraction(*(v.to(device) for v in torch.broadcast_tensors(t, df))), wanted, rtol=1e-7, atol=1e-9)

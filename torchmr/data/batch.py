@@ -41,6 +41,7 @@ class Batch:
     """
 
     AXES: ClassVar[Axes]
+    STATE: ClassVar[tuple[str, ...]] = ("AXES", "batch_shape", "lengths", "labels", "rows", "_padded")
     batch_shape: torch.Size
     labels: dict[str, Labels]  # exposure and outcome over the batch; snp over the variants too
     rows: Rows | None = None
@@ -217,7 +218,8 @@ class Batch:
 
     def _with(self, name: str, column: Tensor) -> Self:
         other = object.__new__(type(self))
-        other.__dict__.update(self.__dict__)
+        for key in self.STATE:  # since torch.compile cannot trace copy.copy
+            object.__setattr__(other, key, getattr(self, key))
         other._columns = self._columns | {name: column}
         return other
 

@@ -46,6 +46,7 @@ class GroupedPairs(Batch):
         "noise_corr": ("source", "source"),
         "ld": ("snp", "snp"),
     }
+    STATE = (*Batch.STATE, "studies")
     beta_exposure: Tensor
     se_exposure: Tensor
     beta_outcome: Tensor

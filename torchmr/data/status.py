@@ -39,9 +39,10 @@ class Status(IntEnum):
     def meaning(self) -> str:
         return _MEANINGS[self]
 
-    def where(self, condition: Tensor, status: Tensor) -> Tensor:
-        """Set this status where the condition holds, unless there is an earlier one."""
-        return status.masked_fill(condition & (status == 0), int(self))
+
+def flag(cause: Status, condition: Tensor, status: Tensor) -> Tensor:
+    """Set a status where the condition holds, unless there is an earlier one."""
+    return status.masked_fill(condition & (status == 0), cause.value)
 
 
 _MEANINGS = {

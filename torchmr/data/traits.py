@@ -41,6 +41,7 @@ class Traits(Batch):
         "noise_corr": ("trait", "trait"),
         "mask": ("snp",),
     }
+    STATE = (*Batch.STATE, "names", "stages")
     beta: Tensor
     se: Tensor
     noise_corr: Tensor | None

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 Z_95 = 1.959963984540054  # half the width of a 95% normal interval
 UNDERFLOW = 1e-280
-FRACTION_TERMS = 40  # so far out, the continued fractions settle within ten
+FRACTION_TERMS = 40
+COPIED_UP_TO = 50_000  # values; for more, SciPy on the host is slower than a fraction on the GPU
 
 
 _library = torch.library.Library("torchmr", "DEF")
@@ -60,24 +62,29 @@ def chi2_log_p(statistic: Tensor, df: Tensor) -> Tensor:
 @_opaque
 def t_log_p(t: Tensor, df: Tensor) -> Tensor:
     """log P(|T(df)| > |t|)."""
+    if t.is_cuda and t.numel() > COPIED_UP_TO:
+        return _t_by_fraction(t.abs(), df)
     from scipy.special import stdtr
 
-    t = t.abs()
-    p = 2 * torch.as_tensor(stdtr(df.cpu().numpy(), -t.cpu().numpy()), device=t.device)
-    far = p < UNDERFLOW
-    log_p = p.log()
+    p = 2 * torch.as_tensor(stdtr(df.cpu().numpy(), -t.abs().cpu().numpy()), device=t.device)
+    log_p, far = p.log(), p < UNDERFLOW
     if far.any():
-        t, df = t[far], df[far]
-        # The continued fraction for the incomplete beta function I_x(df/2, 1/2).
-        a, log_x = df / 2, df.log() - torch.logaddexp(df.log(), 2 * t.log())
-        x, fraction = log_x.exp(), torch.ones_like(t)
-        for m in range(FRACTION_TERMS, -1, -1):
-            fraction = 1 - (a + m) * (a + m + 0.5) * x / ((a + 2 * m) * (a + 2 * m + 1)) / fraction
-            if m:
-                fraction = 1 + m * (0.5 - m) * x / ((a + 2 * m - 1) * (a + 2 * m)) / fraction
-        log_beta = a.lgamma() + math.lgamma(0.5) - (a + 0.5).lgamma()
-        log_p[far] = a * log_x + (-x).log1p() / 2 - a.log() - log_beta - fraction.log()
+        log_p[far] = _t_by_fraction(t[far].abs(), df[far])
     return log_p
+
+
+def _t_by_fraction(t: Tensor, df: Tensor) -> Tensor:
+    """By the continued fraction for I_x(df/2, 1/2), or near 0, where that is slow, for its complement."""
+    near, log_ratio = t < 3, 2 * t.log() - df.log()
+    log_x, log_rest = (logsigmoid(torch.where(near, sign * log_ratio, -sign * log_ratio)) for sign in (1, -1))
+    a, b = torch.where(near, 0.5, df / 2), torch.where(near, df / 2, 0.5)
+    x, fraction = log_x.exp(), torch.ones_like(t)
+    for m in range(FRACTION_TERMS, -1, -1):
+        fraction = 1 - (a + m) * (a + b + m) * x / ((a + 2 * m) * (a + 2 * m + 1)) / fraction
+        if m:
+            fraction = 1 + m * (b - m) * x / ((a + 2 * m - 1) * (a + 2 * m)) / fraction
+    value = a * log_x + b * log_rest - a.log() - a.lgamma() - b.lgamma() + (a + b).lgamma() - fraction.log()
+    return torch.where(near, (-value.exp()).log1p(), value).masked_fill(df <= 0, math.nan)
 
 
 @_opaque

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchmr.data.batch import Batch
 from torchmr.data.block import Block
-from torchmr.data.status import Status
+from torchmr.data.status import Status, flag
 from torchmr.inference.execution import Plan, join
 from torchmr.methods.driver import packed_blocks
 
@@ -50,11 +50,11 @@ def _noise_corr(block: Block) -> tuple[Tensor, Tensor, Tensor]:
     matrix = torch.where(identity > 0, 1.0, (slopes * usable + (slopes * usable).mT) / directions.clamp(min=1))
     unknown = (directions + identity == 0).flatten(1).any(1)
     status = torch.zeros_like(unknown, dtype=torch.int8)
-    status = Status.BACKGROUND_TOO_SMALL.where(unknown & (null.sum(3) < LEAST_VARIANTS).flatten(1).any(1), status)
+    status = flag(Status.BACKGROUND_TOO_SMALL, unknown & (null.sum(3) < LEAST_VARIANTS).flatten(1).any(1), status)
     # Shrink towards independence, as little as makes the matrix positive definite.
     least = torch.linalg.eigvalsh(matrix)[:, :1, None]
     shrinkage = (LEAST_EIGENVALUE - least).clamp(min=0) / (1 - least).clamp(min=LEAST_EIGENVALUE)
-    return block.index, torch.lerp(matrix, identity, shrinkage), Status.BACKGROUND_FILTERED.where(unknown, status)
+    return block.index, torch.lerp(matrix, identity, shrinkage), flag(Status.BACKGROUND_FILTERED, unknown, status)
 
 
 def match(background: Batch, data: Batch) -> Tensor:

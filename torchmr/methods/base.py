@@ -13,7 +13,7 @@ from torchmr.data.batch import Batch
 from torchmr.data.block import Block
 from torchmr.data.pairs import Pairs
 from torchmr.data.result import Result
-from torchmr.data.status import Status
+from torchmr.data.status import Status, flag
 from torchmr.data.summary import Row
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan
@@ -178,7 +178,7 @@ def t_term(estimate: Tensor, se: Tensor, df: Tensor) -> Columns:
 
 
 def screen_exposure(block: Block, status: Tensor) -> Tensor:
-    return Status.NO_EXPOSURE_EFFECT.where((block["beta_exposure"] == 0).all(1), status)
+    return flag(Status.NO_EXPOSURE_EFFECT, (block["beta_exposure"] == 0).all(1), status)
 
 
 def missing(values: Tensor) -> float:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchmr.data.batch import Batch
 from torchmr.data.block import Block
 from torchmr.data.options import between, replicates
-from torchmr.data.status import Status
+from torchmr.data.status import Status, flag
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan, join
 from torchmr.inference.implicit import attach_root
@@ -83,7 +83,7 @@ class CML(Method):
 
     def screen(self, block: Block, job: Job, status: Tensor) -> Tensor:
         status = screen_exposure(block, status)
-        return status if self.sample_size else Status.NO_SAMPLE_SIZE.where(~block.sized(), status)
+        return status if self.sample_size else flag(Status.NO_SAMPLE_SIZE, ~block.sized(), status)
 
     def fit_block(self, block: Block, job: Job) -> Fit:
         (x, sx, y, sy, unit_x, unit_y), mask, plan = standardised(block), block["mask"], job.plan.eager()
@@ -113,7 +113,7 @@ class CML(Method):
         for term, (value, error) in {"causal": (estimate, se), "bic": (fit.best, fit.best_se)}.items():
             failed = ~(value + error).isfinite()
             columns = normal_term(value * unit, error.masked_fill(failed, 1.0) * unit) | {"n_invalid": fit.n_invalid}
-            status = Status.WEAK_INSTRUMENTS.where(failed, torch.zeros_like(failed, dtype=torch.int8))
+            status = flag(Status.WEAK_INSTRUMENTS, failed, torch.zeros_like(failed, dtype=torch.int8))
             terms[term] = blank(columns, failed) | {"status": status}
         if job.brief:
             return Fit(terms)

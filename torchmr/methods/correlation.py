@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchmr.data.block import Block
-from torchmr.data.status import Status
+from torchmr.data.status import Status, flag
 
 ROUNDING = 1e-3  # LD matrices are often saved with few digits
 LEAST_PIVOT = 1e-8  # the share of a variant's variance that the others must leave unexplained
@@ -38,7 +38,7 @@ def whiten(factor: Tensor, *columns: Tensor) -> tuple[Tensor, ...]:
 
 def screen_ld(block: Block, status: Tensor) -> Tensor:
     return (
-        Status.SINGULAR_LD.where(~ld_factor(block["ld"].detach(), block["mask"])[1], status)
+        flag(Status.SINGULAR_LD, ~ld_factor(block["ld"].detach(), block["mask"])[1], status)
         if "ld" in block
         else status
     )

@@ -5,7 +5,7 @@ import torch
 from torchmr.data.batch import Batch
 from torchmr.data.block import Block, dot
 from torchmr.data.options import one_of
-from torchmr.data.status import Status
+from torchmr.data.status import Status, flag
 from torchmr.methods.base import Fit, Job, Method, blank, normal_term
 from torchmr.methods.ivw import Sums
 
@@ -42,8 +42,8 @@ class DebiasedIVW(Method):
         (x, sx, _, sy), n, sums = block.pair(), block["n"].double(), job.once("sums", lambda: Sums.of(block))
         weight, noise = block["used_outcome"] / sy.square(), block["used_exposure"] * sx.square()
         signal = sums.xx - dot(noise, weight)
-        status = Status.NO_EXPOSURE_EFFECT.where(sums.xx == 0, torch.zeros_like(n, dtype=torch.int8))
-        status = Status.WEAK_INSTRUMENTS.where(signal <= 0, status)
+        status = flag(Status.NO_EXPOSURE_EFFECT, sums.xx == 0, torch.zeros_like(n, dtype=torch.int8))
+        status = flag(Status.WEAK_INSTRUMENTS, signal <= 0, status)
         signal = signal.masked_fill(status != 0, 1.0)
         estimate, total = sums.xy / signal, dot(block["used_exposure"], weight).masked_fill(status != 0, 1.0)
         tau2 = ((sums.yy - estimate * sums.xy - n) / total).clamp(min=0) * self.overdispersion

@@ -14,7 +14,7 @@ from torchmr.data.block import Block
 from torchmr.data.options import between
 from torchmr.data.pairs import Pairs
 from torchmr.data.result import Result
-from torchmr.data.status import Status
+from torchmr.data.status import Status, flag
 from torchmr.inference.tails import normal_log_p
 from torchmr.methods.base import Columns, Fit, Job, Method, blank, normal_term, p_columns
 from torchmr.methods.egger import i2_gx
@@ -48,7 +48,7 @@ class _Check(Method):
         return self.least
 
     def screen(self, block: Block, job: Job, status: Tensor) -> Tensor:
-        return Status.NO_SAMPLE_SIZE.where(~block.sized(), status) if self.sized else status
+        return flag(Status.NO_SAMPLE_SIZE, ~block.sized(), status) if self.sized else status
 
     def fit_block(self, block: Block, job: Job) -> Fit:
         pairs, variants = self.check(block)
@@ -135,7 +135,7 @@ def _steiger(block: Block, each: bool = True) -> tuple[Columns, Columns]:
 
     r2 = f / (f + sizes - 2) * mask
     pairs = test(r2.sum(2), sizes.sum(2) / block["n"])
-    status = Status.NUMERICAL_FAILURE.where(~pairs["z"].isfinite(), torch.zeros_like(mask[:, 0], dtype=torch.int8))
+    status = flag(Status.NUMERICAL_FAILURE, ~pairs["z"].isfinite(), torch.zeros_like(mask[:, 0], dtype=torch.int8))
     return pairs | {"status": status}, test(r2, sizes) | {"correct_direction": r2[0] > r2[1]} if each else {}
 
 

@@ -13,7 +13,7 @@ from torchmr.data.block import Block, size_groups
 from torchmr.data.cohort import Cohort
 from torchmr.data.options import seed_number
 from torchmr.data.result import PerVariant, Result
-from torchmr.data.status import Status
+from torchmr.data.status import Status, flag
 from torchmr.inference.execution import Plan
 from torchmr.methods.base import Columns, Fit, Job, Method, blank, missing
 
@@ -133,7 +133,7 @@ class _Run:
 
     def add(self, block: Block) -> None:
         method, job, data, n = self.method, self.job, self.job.data, block["n"]
-        status = Status.TOO_FEW_VARIANTS.where(n < method.min_snps(data), torch.zeros_like(n, dtype=torch.int8))
+        status = flag(Status.TOO_FEW_VARIANTS, n < method.min_snps(data), torch.zeros_like(n, dtype=torch.int8))
         status = method.screen(block, job, status)
         self.counts.append(_part(block, {"n": n, "n_dropped": block["n_dropped"], "status": status}, data))
         fitted = block if method.broadcasts or not status.any() else block.select((status == 0).nonzero()[:, 0])
@@ -232,7 +232,7 @@ def _with_status(columns: Columns, screened: Tensor) -> Columns:
     """Give a term its final status. A pair that was screened out has no numbers."""
     refused = screened != 0
     status = torch.where(refused, screened, columns.pop("status", screened))
-    status = Status.NUMERICAL_FAILURE.where(~columns["estimate"].isfinite(), status)
+    status = flag(Status.NUMERICAL_FAILURE, ~columns["estimate"].isfinite(), status)
     return blank(columns, refused) | {"status": status}
 
 

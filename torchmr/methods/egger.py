@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchmr.data.batch import Batch
 from torchmr.data.block import Block, dot
-from torchmr.data.status import Status
+from torchmr.data.status import Status, flag
 from torchmr.data.summary import Row, number, probability
 from torchmr.inference.tails import chi2_log_p, normal_log_p, t_log_p
 from torchmr.methods.base import Fit, Job, Method, blank, normal_term, p_columns, t_term
@@ -50,14 +50,14 @@ class Egger(Method):
             factor, valid = ld_factor(block["ld"], kept * used)
             s, z, w = whiten(factor, *(column * kept * used / sy for column in (signs, x, y)))
             ss, sz, sw, xx, xy, yy = (dot(*two) for two in ((s, s), (s, z), (s, w), (z, z), (z, w), (w, w)))
-            status = Status.SINGULAR_LD.where(~valid, status)
+            status = flag(Status.SINGULAR_LD, ~valid, status)
         else:
             weight, (xx, xy, *_) = used / sy.square(), job.once("sums", lambda: Sums.of(block))
             ss, sz, sw, yy = dot(kept, weight), dot(x.abs(), weight), dot(signs, weight * y), dot(kept, weight * y * y)
-        status = Status.NO_EXPOSURE_EFFECT.where(n < 3, status)
+        status = flag(Status.NO_EXPOSURE_EFFECT, n < 3, status)
         ss = ss.masked_fill(status != 0, 1.0)
         spread = xx - sz.square() / ss
-        status = Status.COLLINEAR.where(spread <= COLLINEAR * xx, status)
+        status = flag(Status.COLLINEAR, spread <= COLLINEAR * xx, status)
         spread, df = spread.masked_fill(status != 0, 1.0), (n - 2).clamp(min=1)
         slope = (xy - sz * sw / ss) / spread
         intercept = (sw - slope * sz) / ss

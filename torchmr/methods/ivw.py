@@ -10,7 +10,7 @@ from torch import Tensor
 from torchmr.data.block import Block, dot
 from torchmr.data.options import one_of
 from torchmr.data.pairs import Pairs
-from torchmr.data.status import Status
+from torchmr.data.status import Status, flag
 from torchmr.data.summary import Row, number, probability
 from torchmr.inference.tails import chi2_log_p
 from torchmr.methods.base import Fit, Job, Method, normal_term, p_columns
@@ -69,8 +69,8 @@ class IVW(Method):
         n, sums = block["n"], job.once("sums", lambda: Sums.of(block))
         status = torch.zeros_like(n, dtype=torch.int8)
         if sums.valid is not None:
-            status = Status.SINGULAR_LD.where(~sums.valid, status)
-        status = Status.NO_EXPOSURE_EFFECT.where(sums.xx == 0, status)
+            status = flag(Status.SINGULAR_LD, ~sums.valid, status)
+        status = flag(Status.NO_EXPOSURE_EFFECT, sums.xx == 0, status)
         failed, single = status != 0, n < 2
         information = sums.xx.masked_fill(failed, 1.0)
         estimate, se_fixed = sums.xy / information, information.rsqrt()

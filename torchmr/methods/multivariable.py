@@ -8,7 +8,7 @@ import torch
 from torchmr.data.batch import Batch
 from torchmr.data.block import Block
 from torchmr.data.options import one_of
-from torchmr.data.status import Status
+from torchmr.data.status import Status, flag
 from torchmr.data.summary import Row, number, probability
 from torchmr.data.traits import Traits
 from torchmr.inference.tails import chi2_log_p, normal_log_p
@@ -55,11 +55,11 @@ class MultivariableIVW(Method):
         x = torch.cat([beta[:, :-1], beta[:, :1].detach().sign()], 1) if self.intercept else beta[:, :-1]
         x, y = x * (used / se[:, -1])[:, None], beta[:, -1] * used / se[:, -1]
         df, sizes = used.sum(1).double() - x.shape[1], x.detach().square().sum(2).sqrt()
-        status = Status.NO_EXPOSURE_EFFECT.where((sizes == 0).any(1) | (df < 1), torch.zeros_like(df, dtype=torch.int8))
+        status = flag(Status.NO_EXPOSURE_EFFECT, (sizes == 0).any(1) | (df < 1), torch.zeros_like(df, dtype=torch.int8))
         sizes, df = sizes.masked_fill(sizes == 0, 1.0), df.clamp(min=1)
         x = x / sizes[..., None]
         normal = x @ x.mT
-        status = Status.COLLINEAR.where(torch.linalg.eigvalsh(normal.detach())[:, 0] < COLLINEAR, status)
+        status = flag(Status.COLLINEAR, torch.linalg.eigvalsh(normal.detach())[:, 0] < COLLINEAR, status)
         identity = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
         inverse = torch.linalg.inv(torch.where((status == 0)[:, None, None], normal, identity))
         slopes = (inverse @ (x @ y[..., None]))[..., 0]

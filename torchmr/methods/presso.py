@@ -10,7 +10,7 @@ from torch import Tensor
 from torchmr.data.batch import Batch
 from torchmr.data.block import Block
 from torchmr.data.options import between, replicates
-from torchmr.data.status import Status
+from torchmr.data.status import Status, flag
 from torchmr.data.summary import Row, number
 from torchmr.inference.draws import Draws
 from torchmr.inference.resample import perturb, replicate
@@ -62,7 +62,7 @@ class PRESSO(Method):
         return self.n_boot
 
     def screen(self, block: Block, job: Job, status: Tensor) -> Tensor:
-        return Status.NO_EXPOSURE_EFFECT.where((block["beta_exposure"] != 0).sum(1) < 2, status)
+        return flag(Status.NO_EXPOSURE_EFFECT, (block["beta_exposure"] != 0).sum(1) < 2, status)
 
     def fit_block(self, block: Block, job: Job) -> Fit:
         (x, sx, y, sy), mask = block.pair(), block["mask"]
@@ -92,7 +92,7 @@ class PRESSO(Method):
         changed = blank(
             {"distortion_percent": 100 * distortion, "distortion_pvalue": distortion_p}, failed | ~outliers.any(1)
         )
-        status = Status.TOO_FEW_VALID.where(failed, torch.zeros_like(failed, dtype=torch.int8))
+        status = flag(Status.TOO_FEW_VALID, failed, torch.zeros_like(failed, dtype=torch.int8))
         terms = {"causal": blank(corrected, failed) | tests | changed | {"status": status}, "raw": raw}
         return Fit(terms, variants={"outlier": outliers, "outlier_pvalue": outlier_p})
 

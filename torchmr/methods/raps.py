@@ -11,7 +11,7 @@ from torch import Tensor
 from torchmr.data.batch import Batch
 from torchmr.data.block import Block
 from torchmr.data.options import one_of
-from torchmr.data.status import Status
+from torchmr.data.status import Status, flag
 from torchmr.inference.execution import Plan
 from torchmr.inference.implicit import attach_root
 from torchmr.inference.loop import iterate
@@ -131,8 +131,8 @@ class RAPS(Method):
         free = torch.stack([found, found & (theta[1] > 0)])
         theta = attach_root(lambda at: score.equations(at, *data)[0], theta.masked_fill(~found, 0.0), free)
         variance = score.variance(theta.detach(), self.overdispersion, *(column.detach() for column in data))
-        status = Status.NOT_CONVERGED.where(~found, torch.zeros_like(found, dtype=torch.int8))
-        status = Status.WEAK_INSTRUMENTS.where(~((variance > 0) & variance.isfinite()), status)
+        status = flag(Status.NOT_CONVERGED, ~found, torch.zeros_like(found, dtype=torch.int8))
+        status = flag(Status.WEAK_INSTRUMENTS, ~((variance > 0) & variance.isfinite()), status)
         unit = unit_y / unit_x
         columns = normal_term(theta[0] * unit, variance.masked_fill(status != 0, 1.0).sqrt() * unit)
         columns["tau2"] = theta[1].clamp(min=0) * unit_y.square()

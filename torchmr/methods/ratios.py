@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchmr.data.block import Block
-from torchmr.data.status import Status
+from torchmr.data.status import Status, flag
 from torchmr.inference.ordering import order_rows
 
 
@@ -32,7 +32,7 @@ class Ratios(NamedTuple):
 
 
 def screen_ratios(block: Block, status: Tensor, least: int) -> Tensor:
-    return Status.NO_EXPOSURE_EFFECT.where(Ratios.of_block(block).used.sum(1) < least, status)
+    return flag(Status.NO_EXPOSURE_EFFECT, Ratios.of_block(block).used.sum(1) < least, status)
 
 
 def weighted_median(values: Tensor, weights: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchmr.data.cohort import COLLINEAR, Cohort, partial_out, scaled_inverse
 from torchmr.data.options import one_of, seed_number
 from torchmr.data.result import Result
-from torchmr.data.status import Status
+from torchmr.data.status import Status, flag
 from torchmr.data.summary import Row, number
 from torchmr.inference.execution import choose_device
 from torchmr.methods.base import Method, blank, normal_term
@@ -97,9 +97,9 @@ class TwoStage(Method):
         df, spare = (n - spent - each).clamp(min=1), n - spent - rank
         robust, classical = bread @ meat @ bread * (n / df)[..., None, None], bread * (squares / df)[..., None, None]
 
-        status = Status.TOO_FEW_PEOPLE.where(spare < 1, torch.zeros_like(n, dtype=torch.int8))
-        status = Status.NO_EXPOSURE_EFFECT.where(found < each, Status.TOO_FEW_VARIANTS.where(rank < each, status))
-        status = Status.NUMERICAL_FAILURE.where(squares <= COLLINEAR**2 * sizes[..., -1], status)
+        status = flag(Status.TOO_FEW_PEOPLE, spare < 1, torch.zeros_like(n, dtype=torch.int8))
+        status = flag(Status.NO_EXPOSURE_EFFECT, found < each, flag(Status.TOO_FEW_VARIANTS, rank < each, status))
+        status = flag(Status.NUMERICAL_FAILURE, squares <= COLLINEAR**2 * sizes[..., -1], status)
         strength = (
             explained.detach().diagonal(dim1=-2, dim2=-1) / matrix.detach().diagonal(dim1=-2, dim2=-1)[..., exposures]
         )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from torchmr.data.status import Status
+from torchmr.data.status import Status, flag
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan
 from torchmr.inference.implicit import attach_gradient
@@ -72,7 +72,7 @@ def laplace(posterior: Posterior, quantities: Quantities, plan: Plan) -> Summary
         {name: value.masked_fill(failed[:, None], math.nan) for name, value in columns.items()},
         effects.masked_fill(failed[:, None], math.nan),
         covariance.masked_fill(failed[:, None, None], math.nan),
-        Status.NOT_CONVERGED.where(failed, torch.zeros_like(failed, dtype=torch.int8)),
+        flag(Status.NOT_CONVERGED, failed, torch.zeros_like(failed, dtype=torch.int8)),
     )
 
 
@@ -85,7 +85,7 @@ def hmc(posterior: Posterior, quantities: Quantities, effort: Effort, draws: Dra
         {name: torch.full_like(quantities(torch.zeros_like(units)), math.nan) for name in names},
         missing,
         missing[:, None] * missing[:, :, None],
-        Status.NOT_CONVERGED.where(~solution.converged, torch.zeros_like(solution.converged, dtype=torch.int8)),
+        flag(Status.NOT_CONVERGED, ~solution.converged, torch.zeros_like(solution.converged, dtype=torch.int8)),
     )
     good = solution.converged.nonzero()[:, 0]
     started = replace(problems, data=[column[good] for column in problems.data], start=solution.theta[:, good])
@@ -103,8 +103,8 @@ def hmc(posterior: Posterior, quantities: Quantities, effort: Effort, draws: Dra
         summary.effects[rows] = pooled.mean(1)
         centred = pooled - pooled.mean(1, keepdim=True)
         summary.covariance[rows] = centred.mT @ centred / (pooled.shape[1] - 1)
-        status = Status.POOR_MIXING.where(~chains.mixed, summary.status[rows])
-        summary.status[rows] = Status.DIVERGENT.where(chains.divergent, status)
+        status = flag(Status.POOR_MIXING, ~chains.mixed, summary.status[rows])
+        summary.status[rows] = flag(Status.DIVERGENT, chains.divergent, status)
         if keep:
             named = posterior.parameters(chains.theta, rows)
             summary.chains |= {row: {k: v[i] for k, v in named.items()} for i, row in enumerate(rows.tolist())}

@@ -11,7 +11,7 @@ from torchmr.data.batch import Batch
 from torchmr.data.block import Block
 from torchmr.data.options import between, one_of
 from torchmr.data.result import Term
-from torchmr.data.status import Status
+from torchmr.data.status import Status, flag
 from torchmr.data.summary import Row
 from torchmr.data.traits import Traits
 from torchmr.inference.execution import Plan
@@ -100,7 +100,7 @@ class FlowMR(Bayesian):
         return super().prepare(data, plan, background)
 
     def screen(self, block: Block, job: Job, status: Tensor) -> Tensor:
-        status = Status.NO_EXPOSURE_EFFECT.where((block["beta"][..., :-1] == 0).all(1).any(1), status)
+        status = flag(Status.NO_EXPOSURE_EFFECT, (block["beta"][..., :-1] == 0).all(1).any(1), status)
         return super().screen(block, job, status)
 
     def _priors(self, block: Block) -> Priors:

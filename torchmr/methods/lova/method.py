@@ -14,7 +14,7 @@ from torchmr.data.cohort import Cohort
 from torchmr.data.options import between, one_of, replicates
 from torchmr.data.pairs import Pairs
 from torchmr.data.result import Result
-from torchmr.data.status import Status
+from torchmr.data.status import Status, flag
 from torchmr.data.summary import Row, number, probability
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan
@@ -98,7 +98,7 @@ class LOVA(Method):
     def screen(self, block: Block, job: Job, status: Tensor) -> Tensor:
         status = screen_exposure(block, status)
         if self.variance == "latent":
-            status = Status.NO_SAMPLE_SIZE.where(~block.sized(), status)
+            status = flag(Status.NO_SAMPLE_SIZE, ~block.sized(), status)
         return screen_ld(block, status)
 
     @property
@@ -123,9 +123,9 @@ class LOVA(Method):
         spread, unstable, permutation = self._resample(selector, variants, start, fit, job.draws(block))
 
         failed = (found.size < LEAST_VALID) | ~found.converged
-        status = Status.NOT_CONVERGED.where(~found.converged, torch.zeros_like(failed, dtype=torch.int8))
-        status = Status.UNSTABLE_RESAMPLING.where(unstable, Status.TOO_FEW_VALID.where(failed, status))
-        status = Status.AMBIGUOUS.where(ambiguous, status)
+        status = flag(Status.NOT_CONVERGED, ~found.converged, torch.zeros_like(failed, dtype=torch.int8))
+        status = flag(Status.UNSTABLE_RESAMPLING, unstable, flag(Status.TOO_FEW_VALID, failed, status))
+        status = flag(Status.AMBIGUOUS, ambiguous, status)
         with torch.no_grad():
             valid = selector.valid(found.slope, *variants.columns[:6]) > 0
             direct = (variants.y - fit.estimate[:, None] * variants.x) * units[:, 1:]

@@ -12,7 +12,7 @@ from torchmr.data.batch import Batch
 from torchmr.data.block import Block
 from torchmr.data.options import between, one_of, replicates, whole_number
 from torchmr.data.pairs import Pairs
-from torchmr.data.status import Status
+from torchmr.data.status import Status, flag
 from torchmr.data.summary import Row
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan
@@ -118,11 +118,11 @@ class PCMR(Method):
         return None if background is None else Background.of(background, data, plan)
 
     def screen(self, block: Block, job: Job, status: Tensor) -> Tensor:
-        status = Status.NO_EXPOSURE_EFFECT.where((block["beta_exposure"] != 0).sum(1) <= self.mixture.free, status)
+        status = flag(Status.NO_EXPOSURE_EFFECT, (block["beta_exposure"] != 0).sum(1) <= self.mixture.free, status)
         if job.shared is None:
             return status
-        status = Status.BACKGROUND_TOO_SMALL.where(job.shared.size[block.index] < LEAST_VARIANTS, status)
-        return Status.BACKGROUND_MISMATCH.where(job.shared.mismatched(block), status)
+        status = flag(Status.BACKGROUND_TOO_SMALL, job.shared.size[block.index] < LEAST_VARIANTS, status)
+        return flag(Status.BACKGROUND_MISMATCH, job.shared.mismatched(block), status)
 
     def fit_block(self, block: Block, job: Job) -> Fit:
         background = None if job.shared is None else job.shared.select(block.index)
@@ -144,9 +144,9 @@ class PCMR(Method):
         for term, columns in terms.items():
             fit = single if term == "single" else fitted
             untested = columns["pvalue"].isnan() & (term in ("causal", "single") and self.weights == "equal")
-            status = Status.NOT_CONVERGED.where(~fit.converged | untested, torch.zeros_like(unstable, dtype=torch.int8))
+            status = flag(Status.NOT_CONVERGED, ~fit.converged | untested, torch.zeros_like(unstable, dtype=torch.int8))
             terms[term] = blank(columns, ~fit.converged)
-            terms[term]["status"] = Status.UNSTABLE_RESAMPLING.where(unstable & (term != "single"), status)
+            terms[term]["status"] = flag(Status.UNSTABLE_RESAMPLING, unstable & (term != "single"), status)
         membership = fitter.membership(fitted, sample)
         variants = {"membership": membership.sum(3), "direct_prob": membership[..., 1].sum(2)}
         details = rows.by_cluster(fitter.mixture, sample, fitted)

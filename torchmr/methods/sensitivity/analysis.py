@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torchmr.data.arrays import as_tensor
 from torchmr.data.result import STATUS_NAMES, Result
-from torchmr.data.status import Status
+from torchmr.data.status import Status, flag
 from torchmr.inference.resample import quantiles
 from torchmr.methods.sensitivity.instruments import Instruments
 
@@ -132,7 +132,7 @@ class Sensitivity(nn.Module):
         stage, zero, by_direct, by_shared = self._parts(gamma, on_exposure)
         bias = ((beta * by_direct + on_outcome * gamma * by_shared) / stage).masked_fill(zero, math.nan)
         bias, estimate, low, high = torch.broadcast_tensors(bias, *(values - bias for values in self.observed))
-        return Corrected(bias, estimate, low, high, Status.NO_EXPOSURE_EFFECT.where(zero, self.status.expand_as(bias)))
+        return Corrected(bias, estimate, low, high, flag(Status.NO_EXPOSURE_EFFECT, zero, self.status.expand_as(bias)))
 
     def tipping_direct(
         self, confounder: Any = 0.0, confounder_exposure: Any = 0.0, confounder_outcome: Any = 0.0
@@ -241,4 +241,4 @@ def _tipping(without: Corrected, roots: list[Tensor]) -> Tipping:
     estimate, low, high, status = torch.broadcast_tensors(*roots, without.status)
     interval = torch.where((low.abs() < high.abs()) | high.isnan(), low, high)
     interval = interval.masked_fill((without.ci_low <= 0) & (without.ci_high >= 0), 0.0)
-    return Tipping(estimate, interval, Status.NO_TIPPING_POINT.where(estimate.isnan(), status))
+    return Tipping(estimate, interval, flag(Status.NO_TIPPING_POINT, estimate.isnan(), status))
