@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from benchmarks import bayes, classical, files, lova, pcmr, scan  # noqa: F401
+from benchmarks import bayes, classical, everywhere, files, lova, pcmr, scan  # noqa: F401
 from benchmarks.harness import WORKLOADS, Line
 
 parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)

@@ -111,7 +111,12 @@ def test_weights_are_those_of_weighted_least_squares():
     result = mr.IVW()(mr.Pairs(x, sx, y, sy), weights=weights)
     wanted = sm.WLS(y[1:].numpy(), x[1:].numpy(), (weights / sy**2)[1:].numpy()).fit()
     close([result.estimate, result.se, result.n_snps], [wanted.params[0], wanted.bse[0], 19])
-    for wrong, message in ((-weights, "negative"), (weights[:5], "does not fit"), (weights[:, None], "does not fit")):
+    for wrong, message in (
+        (-weights, "negative"),
+        (1 / weights, "infinite"),
+        (weights[:5], "does not fit"),
+        (weights[:, None], "does not fit"),
+    ):
         with pytest.raises(ValueError, match=message):
             mr.IVW()(mr.Pairs(x, sx, y, sy), weights=wrong)
 
@@ -139,15 +144,14 @@ def test_influence_follows_refits_without_each_variant(name):
     moved = (
         method(kind.build(columns)).estimate - method(kind.build(columns, ~torch.eye(200, dtype=torch.bool))).estimate
     )
-    rough = name == "weighted_median"  # which moves in steps
-    assert np.corrcoef(found, moved)[0, 1] > (0.85 if rough else 0.99)
-    assert rough or abs(found @ moved / (found @ found) - 1) < 0.1
+    assert np.corrcoef(found, moved)[0, 1] > 0.99
+    assert abs(found @ moved / (found @ found) - 1) < 0.1
 
 
 def test_influence_is_missing_for_unused_variants_and_refuses_what_it_cannot_do():
     x, sx, y, sy = random_effects(2, 8)
     y[0, 3], x[1] = math.nan, 0
-    with torch.no_grad():
+    with torch.inference_mode():
         assert mr.influence("raps", mr.Pairs(x, sx, y, sy)).isnan().sum(1).tolist() == [1, 8]
     with pytest.raises(ValueError, match="no influence for lova"):
         mr.influence("lova", mr.Pairs(x, sx, y, sy))
@@ -254,3 +258,47 @@ def test_an_iterative_method_runs_inside_a_compiled_network():
     torch.compiler.reset()
     close(torch.compile(network, backend="aot_eager")(pairs, features), network(pairs, features), rtol=1e-6)
     assert all(each.grad is None for each in effects(pairs))
+
+
+@pytest.mark.parametrize("name", POINTS)
+def test_a_second_derivative_is_right_or_refused(name):
+    kind, method = point(name)
+    data = kind.build(kind.columns(1, 30))
+
+    def estimate(weight):
+        return (
+            method(data, weights=torch.cat([weight.expand(10), torch.ones(20)])).estimate.sum() + 0 * weight.sum() ** 2
+        )
+
+    one, slope = torch.ones(1, dtype=torch.float64), lambda at: torch.autograd.functional.jacobian(estimate, at)
+    try:
+        found = torch.autograd.functional.hessian(estimate, one)
+    except RuntimeError as error:
+        found = str(error)
+    if isinstance(found, str):
+        assert "first derivatives only" in found
+    else:
+        close(found, (slope(one + 1e-5) - slope(one - 1e-5)) / 2e-5, rtol=1e-4, atol=1e-8)
+
+
+def test_masks_tables_and_changing_sizes_compile_into_one_graph():
+    def estimate(data, weights):
+        return (
+            mr.IVW()(data, weights=weights).estimate
+            if isinstance(data, mr.Pairs)
+            else estimate(mr.Pairs(*data), weights)
+        )
+
+    torch.compiler.reset()
+    ivw = mr.IVW()
+    compiled = torch.compile(
+        lambda data, weights: ivw(mr.Pairs(*data) if isinstance(data, list) else data, weights=weights).estimate,
+        fullgraph=True,
+        backend="aot_eager",
+    )
+    ragged = [[*random_effects(pairs, n), torch.arange(n) > 1] for pairs, n in ((2, 9), (3, 14), (4, 11))]
+    for data in [*ragged, mr.Pairs.from_frame(mr.Pairs(*ragged[1]).to_frame())]:
+        weights = torch.linspace(1, 2, data[0].shape[1] if isinstance(data, list) else 12)
+        close(compiled(data, weights), estimate(data, weights))
+    with pytest.raises(RuntimeError, match="cannot transform"):
+        torch.func.grad(lambda w: mr.RAPS()(mr.Pairs(*ragged[0]), weights=w).estimate.sum())(torch.ones(9))

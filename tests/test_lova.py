@@ -68,7 +68,7 @@ def test_it_runs_past_the_authors_cap_of_eleven_steps(scz):
 def test_fixed_points_and_cycles_match_a_plain_loop():
     data = mr.simulate.lova(400, scenario=2, effect=0.25, variants=12, sample_size=100_000).data
     result = mr.LOVA(rho=0.3, **POINT)(data)
-    for pair in ((result.restarted == 0) & (result.n_valid >= 3)).nonzero()[:, 0]:
+    for pair in ((result.restarted + result.widened == 0) & (result.n_valid >= 3)).nonzero()[:, 0]:
         cycle = plain_lova(*(values[pair].numpy() for values in effects(data)), rho=0.3)
         assert result.cycled[pair] == (len(cycle) > 1)
         assert result.n_valid[pair] == max(cycle)[0]
@@ -129,6 +129,17 @@ def test_error_rate_bias_and_coverage(scenario, share):
     assert null.estimate.nanmean().abs() < 0.02
     result = mr.LOVA(n_boot=100, n_perm=0)(mr.simulate.lova(300, scenario=scenario, invalid_share=share).data)
     assert ((result.ci_low < 0.2) & (result.ci_high > 0.2)).double().mean() >= 0.87 - 0.039
+
+
+def test_weak_valid_variants_do_not_hand_the_answer_to_the_confounded_group():
+    data = mr.simulate.lova(200, scenario=4, confounding=0.7, invalid_share=0.7, effect=0).data
+    result = mr.LOVA(n_boot=0, n_perm=0)(data)
+    widened = result.widened == 1
+    assert widened.sum() > 30
+    assert (result.estimate.abs() < 0.4).sum() >= 196
+    assert (result.status[widened] == mr.Status.AMBIGUOUS).all()
+    close(result["alternative"].estimate[widened], 1, atol=0.15)
+    close(result.valid.sum(1), result.n_valid)
 
 
 def test_the_naive_interval_is_too_narrow():

@@ -91,6 +91,8 @@ def test_a_picture_that_cannot_be_drawn_says_why(pairs, sources):
         (lambda: plot.clusters(sources["scatter"], pair=0), "needs a result of pcmr"),
         (lambda: plot.valid_set(mr.LOVA(n_perm=0)(pairs[0], brief=True)), "without brief"),
         (lambda: plot.leave_one_out(mr.IVW()(mr.simulate.lova(ld=0.3).data)), "independent"),
+        (lambda: plot.scatter([mr.IVW()(pairs[0]), mr.Egger()(pairs[1])]), "same data"),
+        (lambda: plot.forest(sources["scatter"].to_frame().assign(pair=0)), "2 pairs"),
         (lambda: plot.volcano(pd.DataFrame({"a": [1]})), "not a results table"),
     ):
         with pytest.raises(ValueError, match=message):

@@ -164,9 +164,9 @@ def test_changed_settings_and_inputs_are_refused(files, tmp_path, shard):
     with pytest.raises(ValueError, match=r"exposure_1\.tsv has changed"):
         mr.scan(*given, out=out)
     assert stored == {path: path.read_bytes() for path in out.rglob("*.parquet")}
-    (out / "mine.txt").write_text("kept")
+    (out / "instruments/mine.txt").write_text("kept")
     assert len(mr.scan(given[0], files.outcomes[0], files.panel, out=out, overwrite=True)) == 2
-    assert (len(list(out.glob("instruments/*"))), (out / "mine.txt").read_text()) == (1, "kept")
+    assert (len(list(out.glob("instruments/*.parquet"))), (out / "instruments/mine.txt").read_text()) == (1, "kept")
 
 
 def test_a_run_stops_when_another_replaces_its_analysis(files, unbroken, tmp_path, monkeypatch):

@@ -311,3 +311,35 @@ def test_a_scan_on_a_crowded_cuda_device(cuda, tmp_path):
     torch.cuda.empty_cache()
     pd.testing.assert_frame_equal(table, wanted)
     assert json.loads((tmp_path / "b/summary.json").read_text())["devices"] == [torch.cuda.get_device_name()]
+
+
+def test_traits_that_share_a_file_stay_apart(files, scanned, tmp_path):
+    first, second, outcome = (pd.read_csv(path, sep="\t") for path in (*files.exposures[:2], files.outcomes[0]))
+    pd.concat([first.assign(trait="A"), second.assign(trait="B")]).to_csv(tmp_path / "long.csv", index=False)
+    rows = pd.DataFrame({"file": str(tmp_path / "long.csv"), "trait": ["A", "B", "a", None]})
+    with pytest.warns(match="2 pairs"):
+        table = mr.scan(rows, files.outcomes[0], files.panel, out=tmp_path / "o", methods="ivw")
+    close(table.estimate[:2].tolist(), scanned[0].query("method == 'ivw'").estimate[:2].tolist())
+    assert (table.reason[2], table.reason[3][:29]) == ("long.csv has no trait a.", "long.csv holds several traits")
+
+    sign = np.where(first.effect_allele == outcome.effect_allele, 1, -1)
+    first.assign(cad=sign * outcome.beta, own=outcome.neg_log10_p).to_csv(wide := tmp_path / "wide.csv", index=False)
+    studies = [
+        "--exposure",
+        f"LDL={wide}",
+        "--outcome",
+        f"CAD={wide}",
+        "--column",
+        "CAD.beta=cad",
+        "CAD.neg_log10_p=own",
+    ]
+    assert main(["prepare", *studies, "--ld", str(files.panel), "--out", str(tmp_path / "w.csv")]) == 0
+    row = mr.fit(tmp_path / "w.csv", "ivw").iloc[0]
+    assert (row.exposure, row.outcome, row.estimate) == ("LDL", "CAD", pytest.approx(table.estimate[0]))
+
+
+def test_effects_among_exposures_do_not_make_discoveries_of_the_others(tmp_path):
+    table = mr.scan(instruments=mr.simulate.flowmr(4).data.to_frame(), out=tmp_path, methods=mr.FlowMR("laplace"))
+    rows = table.query("term == 'direct' and outcome == 'outcome'")
+    close(rows.pvalue_bh.tolist(), stats.false_discovery_control(rows.pvalue), atol=0)
+    assert table.pvalue_bh[table.se == 0].isna().all()

@@ -82,9 +82,10 @@ def _with_config(arguments: list[str]) -> list[str]:
         flag, values = f"--{key.replace('_', '-')}", _entries(value)
         if flag in ("--method", "--follow-up", "--traits", "--stages"):
             values = [",".join(values)]
-        if flag not in words and value is not False:
+        # Entries such as pcmr.clusters=3 add up, and of two for one option the later wins.
+        if (flag not in words or flag in ("--set", "--follow-set", "--column")) and value is not False:
             added += [flag] if value is True else [f"{flag}={each}" for each in values]
-    return arguments + added
+    return [arguments[0], *added, *arguments[1:]]
 
 
 def _entries(value: Any, key: str = "") -> list[str]:

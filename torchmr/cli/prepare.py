@@ -94,9 +94,17 @@ def prepare(
         raise FileExistsError(f"{record} already exists. Choose another name, or pass --overwrite.")
     settings: dict[str, Any] = {"p": p, "r2": r2, "kb": kb, "region": region, "missing": missing}
     settings |= {"palindromes": palindromes, "proxy_r2": proxy_r2, "seed": seed}
-    settings["select"] = list((selection or (exposures if len(exposures) > 1 else {})).values()) or None
+    settings["select"] = selection or (exposures if len(exposures) > 1 else None)
     settings["options"] = _options(studies | selection, column, read, cache)
+    # The names of one exposure and one outcome label the pair, whose columns keep their usual names.
+    names = dict(zip(("exposure", "outcome"), studies, strict=True)) if len(studies) == 2 else {}
+    studies |= {side: studies.pop(name) for side, name in names.items()}
+    settings["options"] |= {side: settings["options"].pop(name) for side, name in names.items()}
     instruments, sample = run(studies, ld, background=BACKGROUND_VARIANTS * bool(background), **settings)
+
+    for side, name in reversed(names.items()):
+        if name != side and side not in instruments:
+            instruments.insert(0, side, name)
 
     matrix = None if ld_matrix is None else correlations(instruments, ld, palindromes).rename_axis("snp").reset_index()
     for table, path in ((sample, background), (matrix, ld_matrix), (instruments, out)):
@@ -123,7 +131,7 @@ def _named(entries: tuple[str, ...], side: str) -> dict[str, str]:
 
 
 def _options(files: dict[str, str], columns: tuple[str, ...], others: tuple[str, ...], cache: bool) -> dict[str, Any]:
-    options: dict[str, Any] = {path: {"columns": {}, "cache": cache} for path in files.values()}
+    options: dict[str, Any] = {name: {"columns": {}, "cache": cache} for name in files}
     for flag, entry in [*(("--column", each) for each in columns), *(("--read", each) for each in others)]:
         key, equals, value = entry.partition("=")
         study, _, option = key.rpartition(".")
@@ -131,11 +139,9 @@ def _options(files: dict[str, str], columns: tuple[str, ...], others: tuple[str,
             raise ValueError(
                 f"Cannot use {flag} {entry}. Write STUDY.OPTION=VALUE; the studies are {', '.join(files)}."
             )
-        for path in [files[study]] if study else files.values():
+        for name in [study] if study else files:
             if flag == "--column":
-                options[path]["columns"][option] = value or None
+                options[name]["columns"][option] = value or None
             else:
-                options[path][option] = READ_OPTIONS[option](value)
-    if len(options) < len(files) and others:
-        raise ValueError("One file cannot be read in two ways. For two traits of one file, use read_gwas in Python.")
+                options[name][option] = READ_OPTIONS[option](value)
     return options

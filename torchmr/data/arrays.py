@@ -63,30 +63,38 @@ def check_indexes(values: Mapping[str, Any], axes: Axes) -> None:
 
 def measure(columns: Mapping[str, Tensor], axes: Axes) -> tuple[torch.Size, dict[str, int]]:
     """Check that the shapes agree. Returns the batch shape and the length of each named axis."""
-    found = "The shapes are: " + ", ".join(f"{name} {list(column.shape)}" for name, column in columns.items()) + "."
+
+    def found() -> str:
+        return "The shapes are: " + ", ".join(f"{name} {list(column.shape)}" for name, column in columns.items()) + "."
+
     batches = {}
     lengths: dict[str, int] = {}
     for name, column in columns.items():
         # One standard error or sample size may stand for all variants; one effect may not.
         repeats, layout = name.startswith(("se", "n_", "mask", "rho")), f"[..., {', '.join(axes[name])}]"
         if column.ndim < len(axes[name]) and not repeats:
-            raise ValueError(f"{name} must have the shape {layout}. {found}")
+            raise ValueError(f"{name} must have the shape {layout}. {found()}")
         for axis, length in zip(reversed(axes[name]), reversed(column.shape), strict=False):
             if not (repeats and length == 1) and lengths.setdefault(axis, length) != length:
                 raise ValueError(
-                    f"{name} {layout} has {length} along {axis} where the others have {lengths[axis]}. {found}"
+                    f"{name} {layout} has {length} along {axis} where the others have {lengths[axis]}. {found()}"
                 )
         batches[name] = column.shape[: max(0, column.ndim - len(axes[name]))]
     try:
-        shape = np.broadcast_shapes(*batches.values())
+        shape = _broadcast(*batches.values())
     except ValueError:
-        raise ValueError(f"The leading axes do not broadcast. {found}") from None
-    effects = np.broadcast_shapes((1,), *(batch for name, batch in batches.items() if name.startswith("beta")))
+        raise ValueError(f"The leading axes do not broadcast. {found()}") from None
+    effects = _broadcast((1,), *(batch for name, batch in batches.items() if name.startswith("beta")))
     for name, column in columns.items():
         upright = axes[name] == ("snp",) and column.shape[-2:] == (lengths["snp"], 1)
         if upright and effects[-1] != lengths["snp"] > 1:
-            raise ValueError(f"{name} is a column, but the variants go along the last axis. {found}")
+            raise ValueError(f"{name} is a column, but the variants go along the last axis. {found()}")
     return torch.Size(shape), lengths
+
+
+def _broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    # torch's own imports sympy, which takes a third of a second; NumPy's cannot take symbolic sizes.
+    return torch.broadcast_shapes(*shapes) if torch.compiler.is_compiling() else np.broadcast_shapes(*shapes)
 
 
 def fit_labels(name: str, values: Any, own: tuple[int, ...], whole: tuple[int, ...]) -> Labels:

@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -27,10 +26,10 @@ class Rows:
     sizes: Tensor  # [pair]
     dropped: Tensor  # [pair]; rows of the table that were left out
     reasons: dict[str, int] = field(default_factory=dict)
+    starts: Tensor = field(init=False)
 
-    @cached_property
-    def starts(self) -> Tensor:
-        return self.sizes.cumsum(0) - self.sizes
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "starts", self.sizes.cumsum(0) - self.sizes)
 
 
 class Batch:
@@ -121,6 +120,11 @@ class Batch:
         """The elements of the largest column, were it padded and copied out."""
         return self.batch_shape.numel() * self.lengths["snp"] ** (2 if "ld" in self._columns else 1)
 
+    @property
+    def transformed(self) -> bool:
+        """Whether the data are inside a torch.func transform."""
+        return not torch.compiler.is_compiling() and not all(map(eager, self._columns.values()))
+
     def has(self, name: str) -> bool:
         return name in self._columns
 
@@ -188,10 +192,10 @@ class Batch:
         A weight of 0 or NaN leaves the variant out. Gradients reach the weights.
         """
         weights = self._per_variant("weights", weights)
-        if eager(weights) and (weights < 0).any():
-            raise ValueError("weights cannot be negative. Make them positive with softplus, sigmoid or exp.")
+        if eager(weights) and ((weights < 0) | weights.isinf()).any():
+            raise ValueError("weights cannot be negative or infinite. Try softplus or sigmoid.")
         name, kept = "se_outcome" if "se_outcome" in self.AXES else "se", (weights > 0) & weights.isfinite()
-        factor, se = torch.where(kept, weights, 1.0).rsqrt(), self._columns[name]
+        factor, se = torch.where(kept, weights, 1.0).rsqrt(), self._full()[name]
         if len(self.AXES[name]) > 1:
             factor, kept = factor[..., None], kept[..., None]
         if name == "se":
@@ -207,7 +211,6 @@ class Batch:
         return other
 
     def _per_variant(self, name: str, values: Any) -> Tensor:
-        self.column("mask")
         tensor, shape = as_tensor(name, values, self.device).double(), (*self.batch_shape, self.lengths["snp"])
         fits = all(own in (1, whole) for own, whole in zip(tensor.shape[::-1], shape[::-1], strict=False))
         if not (fits and tensor.shape[-1:] == shape[-1:] and tensor.ndim <= len(shape)):
@@ -216,11 +219,19 @@ class Batch:
             )
         return tensor
 
+    def _full(self) -> dict[str, Tensor]:
+        """The padded columns."""
+        if not torch.compiler.is_compiling():
+            self.column("mask")
+        return self._columns if self._padded else self._pad(self._positions(), self.lengths["snp"])
+
     def _with(self, name: str, column: Tensor) -> Self:
-        other = object.__new__(type(self))
+        other, columns = object.__new__(type(self)), self._full()
         for key in self.STATE:  # since torch.compile cannot trace copy.copy
             object.__setattr__(other, key, getattr(self, key))
-        other._columns = self._columns | {name: column}
+        other._columns = columns | {name: column}
+        if not self._padded:  # under torch.compile, which cannot trace the padding of the variants' names
+            other.labels, other._padded = {side: self.labels[side] for side in ("exposure", "outcome")}, True
         return other
 
     def pin_memory(self) -> Self:

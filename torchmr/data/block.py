@@ -104,7 +104,9 @@ class Block:
             used[side] = flags.all(-1) if len(axes["beta" + side]) > 1 else flags
         if mask is not None:
             # The mask joins the side that it enlarges least, which keeps a grid a grid.
-            side = min(used, key=lambda s: sum(map(int.__lt__, used[s].shape, mask.shape)))
+            first, last = self.effects[0], self.effects[-1]
+            growth = [sum([a < b for a, b in zip(used[s].shape, mask.shape, strict=True)]) for s in (first, last)]
+            side = last if growth[1] < growth[0] else first
             used[side] = used[side] & mask
         for side, flags in used.items():
             spread = flags[..., None] if len(axes["beta" + side]) > 1 else flags
@@ -113,9 +115,9 @@ class Block:
             columns["used" + side], axes["used" + side] = flags.double(), ("snp",)
         if "rho" in columns:
             columns["rho"] = columns["rho"].nan_to_num(0.0)  # a table's padding
-        first, *others = (columns["used" + side] for side in used)
-        n = (dot(first, *others) if others else first.sum(-1)).long().expand(self.index.shape)
-        columns |= {"n": n, "n_dropped": (first.shape[-1] if mask is None else mask.sum(-1)) - n}
+        one, *others = (columns["used" + side] for side in used)
+        n = (dot(one, *others) if others else one.sum(-1)).long().expand(self.index.shape)
+        columns |= {"n": n, "n_dropped": (one.shape[-1] if mask is None else mask.sum(-1)) - n}
         return Block(columns, axes | {"n": (), "n_dropped": ()}, self.index.to(device))
 
     def flatten(self) -> "Block":

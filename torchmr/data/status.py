@@ -59,7 +59,7 @@ _MEANINGS = {
     Status.POOR_MIXING: "the chains disagree or have too few effective draws, so the numbers are unreliable",
     Status.DIVERGENT: "over 0.5% of the sampler's trajectories diverged, so the numbers may be biased",
     Status.TOO_FEW_VALID: "too few variants were judged valid, which includes being strong enough",
-    Status.AMBIGUOUS: "another slope has at least twice as many valid variants; see the 'alternative' row",
+    Status.AMBIGUOUS: "another slope has more valid variants, or stronger ones; see the 'alternative' row",
     Status.NO_SAMPLE_SIZE: "the method needs sample sizes, and some are missing",
     Status.TOO_FEW_PEOPLE: "there are no more people with complete data than instruments and covariates",
     Status.NO_TIPPING_POINT: "no value of the parameter brings the estimate to 0",

@@ -29,7 +29,7 @@ USUAL = {
     "n": "n n_samples samplesize sample_size n_total total_n totalsamplesize obs_ct nmiss",
     "n_case": "n_case n_cases ncase ncases ncas nca cases",
     "n_control": "n_ctrl n_control n_controls ncontrol ncontrols ncon nco controls",
-    "trait": "molecular_trait_id phenotype_id gene_id",
+    "trait": "trait molecular_trait_id phenotype_id phenotype gene_id",
 }
 # Roles that only a format gives: `ref` and `alt`, of which the effect allele is one; `test`, of which only ADD is
 # kept; `allele_count` of the effect allele; and `ln_p`.

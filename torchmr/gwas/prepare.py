@@ -30,7 +30,7 @@ def prepare(
     studies: Mapping[str, File],
     panel: PanelSource,
     *,
-    select: Sequence[File] | None = None,
+    select: Sequence[File] | Mapping[str, File] | None = None,
     p: float = 5e-8,
     r2: float = 0.001,
     kb: float = 10_000,
@@ -40,7 +40,7 @@ def prepare(
     proxy_r2: float | None = None,
     background: int = 0,
     seed: int = 0,
-    options: Mapping[File, Mapping[str, Any]] | None = None,
+    options: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Prepared:
     """Select and clump variants, look them up in every study, and harmonise them.
 
@@ -48,7 +48,7 @@ def prepare(
     ----------
     studies
         Files by the name that their columns get, the exposure first: {"exposure": ..., "outcome": ...}.
-    select : files, optional
+    select : files, or files by name, optional
         The GWAS to select from, jointly if there are several. By default the first study.
     region : optional
         A cis window, as "CHR:FROM-TO".
@@ -57,28 +57,38 @@ def prepare(
     background : int
         How many random variants of the panel to draw for a background, before they are pruned for LD.
     options : optional
-        For each file, arguments of `read_gwas` such as `columns`, `trait` or `cache`.
+        For each study by name, arguments of `read_gwas` such as `columns`, `trait` or `cache`.
 
     The instruments include each candidate that was dropped, with its reason, except those in LD with a stronger one.
     """
     panel, (first, *others) = Panel.open(panel), studies
 
-    def read(path: File, **wanted: Any) -> pd.DataFrame:
-        return read_gwas(path, **(options or {}).get(path, {}), **wanted)
+    own_names = {str(path): name for name, path in studies.items()}
+    select = (
+        select if isinstance(select, Mapping) else {own_names.get(str(path), str(path)): path for path in select or ()}
+    )
+    files = {**select, **studies}
+    if unknown := set(options or {}) - set(files):
+        raise ValueError(f"options has {unknown.pop()}, which is none of the studies: {', '.join(files)}.")
+    if any(str(path) != str(files[name]) for name, path in select.items()):
+        raise ValueError("A selection GWAS has the name of another study. Give it its own.")
 
-    def look_up(path: File, *tables: pd.DataFrame | None) -> pd.DataFrame:
+    def read(name: str, **wanted: Any) -> pd.DataFrame:
+        return read_gwas(files[name], **(options or {}).get(name, {}), **wanted)
+
+    def look_up(name: str, *tables: pd.DataFrame | None) -> pd.DataFrame:
         wanted = pd.concat([table[["snp", "pos"]] for table in tables if table is not None])
-        return completed(read(path, snps=wanted["snp"].dropna(), positions=wanted["pos"].dropna()), str(path), ())
+        return completed(read(name, snps=wanted["snp"].dropna(), positions=wanted["pos"].dropna()), name, ())
 
-    sources = [read(path, p=p, region=region) for path in select or [studies[first]]]
+    sources = [read(name, p=p, region=region) for name in select or [first]]
     selected, linked = choose(sources, panel, p, r2, kb, missing)
     if selected.empty:
         raise ValueError(f"No variant has a p up to {p:g}{f' in {region}' if region else ''}. Try a larger one.")
     log.info("%d candidates, of which %d are in LD with a stronger one.", len(selected) + linked, linked)
     random = random_variants(panel, background, seed) if background else None
     proxies = find_proxies(selected[selected["dropped"].isna()], panel, proxy_r2) if proxy_r2 else None
-    own = look_up(studies[first], selected, random) if select or background else selected
-    found = {name: _checked(look_up(studies[name], selected, random, proxies), panel) for name in others}
+    own = look_up(first, selected, random) if select or background else selected
+    found = {name: _checked(look_up(name, selected, random, proxies), panel) for name in others}
 
     exposure = _checked(from_exposure(selected, own, first), panel) if select else selected
     filled = {

@@ -10,7 +10,6 @@ from typing import Any
 import pandas as pd
 
 from torchmr.data.options import between
-from torchmr.data.table import TableError
 from torchmr.gwas import cache as stored
 from torchmr.gwas.notes import caution
 from torchmr.gwas.source import Source
@@ -97,13 +96,7 @@ def read_rows(
     else:
         source, about = opened()
         parts = source.read(wanted)
-    gwas = pd.concat([narrowed(part, window, trait) for part in parts], ignore_index=True)
-    if (
-        trait is not None
-        and about["format"] != "GWAS-VCF"
-        and ("trait" not in gwas or (gwas.empty and wanted.p is None and not wanted.listed))
-    ):
-        raise TableError(f"{path} has no trait {trait}.")
+    gwas = pd.concat([narrowed(part, window) for part in parts], ignore_index=True)
     for note in about.pop("notes"):
         caution(f"{path}: {note}")
     if case_fraction is not None:
@@ -124,9 +117,9 @@ def parse_region(region: str | None) -> tuple[str, int, int] | None:
     return chromosomes(pd.Series([parts[1]]))[0], int(parts[2]), int(parts[3])
 
 
-def narrowed(part: pd.DataFrame, window: tuple[str, int, int] | None, trait: str | None = None) -> pd.DataFrame:
+def narrowed(part: pd.DataFrame, window: tuple[str, int, int] | None) -> pd.DataFrame:
     if window is not None:
         if len(part) and part["pos"].isna().all():
             raise ValueError("A region needs positions, and the file has none.")
         part = part[((part["chrom"] == window[0]) & part["pos"].between(*window[1:])).fillna(False)]
-    return part[part["trait"].eq(trait).fillna(False)] if trait is not None and "trait" in part else part
+    return part

@@ -34,7 +34,10 @@ class Source:
                 comments = "".join(itertools.islice(table_file.lines(path), self.header.line - 1))
             self.layout = detect(self.names, str(path), columns, comments)
             if self.layout.format.name == "GWAS-VCF":
-                self.layout.sample = self._sample(trait)
+                self.layout.sample, trait = self._sample(trait), None
+            if trait is not None and "trait" not in self.layout.columns:
+                raise TableError(f"{path} has no trait {trait}, nor a column of traits. Name that as the role trait.")
+            self.trait = trait
             first = next(self._parts(1 << 21), None)
             if first is None:
                 raise TableError(f"{path} has a header but no rows.")
@@ -47,14 +50,20 @@ class Source:
         return trait if trait and trait in samples else str(samples[0])
 
     def read(self, wanted: Wanted) -> Iterator[pd.DataFrame]:
-        start = 0
+        start, seen = 0, self.trait is None
         with table_file.explained(self.path):
             for part in self._parts(CHUNK):
                 rows = self._possible(part, wanted)
+                if self.trait is not None:
+                    names = pc.utf8_trim_whitespace(part[self.layout.columns["trait"]].cast(pa.large_string()))
+                    own = pc.equal(names, self.trait).fill_null(False).to_numpy()
+                    rows, seen = rows[own[rows]], seen or own.any()
                 if len(rows) or not start:
                     chosen = part if len(rows) == len(part) else part.take(rows)
                     yield wanted.select(standard_table(self._table(chosen, start + rows), self.layout))
                 start += len(part)
+        if not seen:
+            raise TableError(f"{self.path} has no trait {self.trait}.")
 
     def _table(self, part: pa.Table, rows: np.ndarray) -> Table:
         frame = part.to_pandas(

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from torchmr.inference.execution import Plan, join
 from torchmr.inference.objective import Matrix, Problems, Solution, Vector
@@ -45,8 +44,8 @@ class _Optimum(torch.autograd.Function):
         return theta.clone()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_order()
         theta, free, *data = ctx.saved_tensors
         needed = ctx.needs_input_grad[4:]
         curvature = ctx.plan.evaluate(ctx.objective.derivatives, theta, data)[2]
@@ -77,4 +76,26 @@ def attach_root(equations: Callable[[Tensor], Tensor], theta: Vector, free: Tens
     jacobian = torch.where((free[:, None] & free).permute(2, 0, 1), torch.stack(rows).permute(2, 0, 1), identity)
     inverse, failure = torch.linalg.inv_ex(jacobian)
     inverse = torch.where(((failure == 0) & inverse.flatten(1).isfinite().all(1))[:, None, None], inverse, 0.0)
-    return theta - (inverse.permute(1, 2, 0) * torch.where(free, equations(theta), 0.0)).sum(1)
+    return first_order_only(theta - (inverse.permute(1, 2, 0) * torch.where(free, equations(theta), 0.0)).sum(1))
+
+
+def first_order_only(value: Tensor) -> Tensor:
+    """For a value whose graph gives the right gradient, but would give wrong second derivatives."""
+    return _FirstOrder.apply(value) if value.requires_grad else value
+
+
+class _FirstOrder(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor) -> Tensor:
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> Tensor:
+        _refuse_second_order()
+        return incoming
+
+
+def _refuse_second_order() -> None:
+    # Not once_differentiable, under which torch's hessian takes the missing derivatives to be 0.
+    if torch.is_grad_enabled():
+        raise RuntimeError("An optimum has first derivatives only. Leave out create_graph, or use a likelihood.")

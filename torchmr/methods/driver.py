@@ -46,6 +46,8 @@ def run(
     if methods[0].broadcasts and (torch.compiler.is_compiling() or data.size < plan.cache // 5):
         # One block and no bar: the quickest way for a small job, and one that torch.compile can trace whole.
         return _fit(plan, methods, data, seed, brief, inputs, [data.block().clean(plan.device)])
+    if not methods[0].broadcasts and data.transformed:
+        raise RuntimeError(f"{methods[0].name} stops by its data, so torch.func cannot transform it. Use backward.")
     # Solvers stop by the data, so inside a compiled network they run as they are.
     chunked = torch.compiler.disable(_in_chunks) if torch.compiler.is_compiling() else _in_chunks
     return chunked(plan, methods, data, seed, brief, inputs)

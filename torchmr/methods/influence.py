@@ -27,7 +27,7 @@ def influence(method: Choice, data: Batch, term: Term | None = None, **arguments
             f"There is no influence for {model.name}{' with ld' * data.has('ld')}. Refit without each variant."
         )
     shape = (*data.batch_shape, data.lengths["snp"])
-    with torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad():
         ones = torch.ones(shape, dtype=torch.float64, device=data.device, requires_grad=True)
         result = model(data.counted(ones) if model.reweighted_by == "counts" else data.weighted(ones), **arguments)
         estimate = (result if term is None else result[term]).estimate

@@ -35,7 +35,6 @@ class WeightedMedian(Method):
         "some invalid instruments using a weighted median estimator. Genetic Epidemiology."
     )
     shares_blocks = True
-    reweighted_by = "counts"
 
     def __init__(self, weights: Literal["second_order", "first_order"] = "second_order", *, n_boot: int = 1000) -> None:
         super().__init__()
@@ -58,7 +57,7 @@ class WeightedMedian(Method):
 
     def fit_block(self, block: Block, job: Job) -> Fit:
         ratios = Ratios.of_block(block)
-        weights = ratios.used * block.counts() / getattr(ratios, self.weights)
+        weights = ratios.used / getattr(ratios, self.weights)
         estimate = weighted_median(ratios.ratio.masked_fill(~ratios.used, math.inf), weights)
         x, sx, y, sy = (column.detach()[:, None] for column in block.pair())
         unused = ~ratios.used[:, None]

@@ -11,6 +11,7 @@ from torchmr.data.batch import Batch
 from torchmr.data.block import Block
 from torchmr.data.options import between, replicates
 from torchmr.inference.execution import Plan
+from torchmr.inference.implicit import first_order_only
 from torchmr.inference.ordering import order_rows, sort_rows
 from torchmr.inference.resample import perturb, quantiles
 from torchmr.methods.base import Fit, Job, Method, t_term
@@ -90,7 +91,7 @@ class Mode(Method):
         # A step of length 0 that carries the peak's gradient.
         _, slope, curvature = _derivatives(peak[:, None], points, weights)
         step = (slope - slope.detach()) / curvature.detach().clamp(min=1e-12)
-        return centre[:, 0] + unit[:, 0] * (peak + step[:, 0])
+        return centre[:, 0] + unit[:, 0] * first_order_only(peak + step[:, 0])
 
     def _redraw(self, ratios: Ratios, weights: Sequence[Tensor], job: Job) -> Tensor:
         """The standard error under each set of weights, as [pair, set]."""

@@ -58,7 +58,7 @@ def heat_map(
         for side, shown, total in zip(("Exposure", "Outcome"), z.shape, totals, strict=True)
     ]
     size = max(5.5, 3.4 + 0.2 * z.shape[1]), max(4, 2.4 + 0.2 * z.shape[0])
-    ax = style.axes(ax, f"{name}; + and − mark a false discovery rate of {fdr:.0%}", labels[1], labels[0], size)
+    ax = style.axes(ax, f"{name}; + and − mark a false discovery rate of {100 * fdr:g}%", labels[1], labels[0], size)
     limit = np.clip(np.nanmax(abs(z)), 4, LARGEST_Z)
     image = ax.imshow(z, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
     ax.set_facecolor("#999999")  # no estimate
@@ -87,7 +87,7 @@ def volcano(
     ax = style.axes(ax, f"{name}, {len(rows):,} pairs", "Estimate", "−log10 p", (6.4, 5.4))
     rest, found = rows[~rows["found"]], rows[rows["found"]]
     style.points(ax, rest["estimate"], rest["neg_log10_p"], color="#999999", label=f"the other {len(rest):,}")
-    label = f"{len(found):,} at a false discovery rate of {fdr:.0%}"
+    label = f"{len(found):,} at a false discovery rate of {100 * fdr:g}%"
     style.points(ax, found["estimate"], found["neg_log10_p"], label=label, color=style.COLOURS[1], marker="^")
     if rows["neg_log10_p"].max() > 40:
         ax.set_yscale("symlog", linthresh=10, linscale=1.5)

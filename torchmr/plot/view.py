@@ -132,9 +132,17 @@ def by_label(source: Any) -> dict[str, Result]:
         results = {name + f"({i + 1})" * (names.count(name) > 1): listed[i] for i, name in enumerate(names)}
     if not results or not all(isinstance(each, Result) for each in results.values()):
         raise TypeError("A picture takes a result, several results, a results table or mr.open_results(folder).")
-    if len({each.n_snps.shape for each in results.values()}) > 1:
+    first, *others = (each.data for each in results.values())
+    if not all(other is first or _same_effects(first, other) for other in others):
         raise ValueError("Results that are drawn together must be of the same data.")
     return results
+
+
+def _same_effects(first: Batch, second: Batch) -> bool:
+    ours, theirs = (
+        [v.nan_to_num() for k, v in each.block().columns.items() if k.startswith("beta")] for each in (first, second)
+    )
+    return len(ours) == len(theirs) and all(a.cpu().equal(b.cpu()) for a, b in zip(ours, theirs, strict=True))
 
 
 def rows_of(source: Any) -> tuple[pd.DataFrame, np.ndarray]:
@@ -144,7 +152,7 @@ def rows_of(source: Any) -> tuple[pd.DataFrame, np.ndarray]:
         return table_and_pairs(by_label(source))
     if missing := {"exposure", "outcome", "method", "term", "estimate"} - set(table):
         raise ValueError(f"This is not a results table: it has no {', '.join(sorted(missing))}.")
-    return table, table["pair"].to_numpy() if "pair" in table else _keys(table).factorize()[0]
+    return table, table["pair"].to_numpy() if isinstance(source, ResultsFolder) else _keys(table).factorize()[0]
 
 
 def _keys(table: pd.DataFrame) -> pd.Index:

@@ -44,11 +44,6 @@ def write_report(
     folder = results if isinstance(results, ResultsFolder) else None
     table, pairs = rows_of(results if isinstance(results, ResultsFolder) else _bare(results))
     table = table.assign(pair=pairs, odds=_has_odds(table, pairs, log_odds))
-    if "reason" in table:
-        codes, reasons = pd.factorize(table["reason"])
-        table["reason"] = pd.Index([_without_folders(text, folder) for text in reasons], dtype="str").take(
-            codes, fill_value=float("nan")
-        )
     for side, name in {"exposure": exposure, "outcome": outcome}.items():
         table = table if name is None else table[table["pair"].isin(table["pair"][table[side] == name])]
         if table.empty:
@@ -85,6 +80,8 @@ def _bare(source: Any) -> pd.DataFrame:
     columns: dict[str, Any] = {
         name: table.texts(name) for name in (*TEXTS, "problem", "outcome_scale", "reason") if name in table
     }
+    for name in {"exposure", "outcome", "problem"} & set(columns):  # as a CSV protects them
+        columns[name] = columns[name].str.replace(r"^'(\s*[=+@-])", r"\1", regex=True)
     columns |= {name: table.numbers(name) for name in (*NUMBERS, "pvalue_bh") if name in table}
     frame = pd.DataFrame(columns)[~table.commented()].dropna(subset=["method", "term"]).reset_index(drop=True)
     if frame.empty:
@@ -96,15 +93,6 @@ def _has_odds(table: pd.DataFrame, pairs: Any, log_odds: bool) -> pd.Series:
     """The rows whose estimate is a log odds ratio. In a network, those are only the effects on the last trait."""
     scale = table.get("outcome_scale", pd.Series(None, table.index, "str"))
     return (scale.eq("log_odds") | (scale.isna() & log_odds)) & on_outcome(table, pairs)
-
-
-def _without_folders(text: str, folder: ResultsFolder | None) -> str:
-    """The page is for sharing, so it names files but not the folders that they were in."""
-    for parent in (
-        sorted({os.path.dirname(file) for file in folder.settings["file_states"]}, reverse=True) if folder else ()
-    ):
-        text = text.replace(parent + os.sep, "")
-    return text
 
 
 def _provenance(folder: ResultsFolder, table: pd.DataFrame) -> dict[str, Any]:
@@ -125,7 +113,7 @@ def _provenance(folder: ResultsFolder, table: pd.DataFrame) -> dict[str, Any]:
     for record in summary["inputs"]:
         if whole or analysis["layout"] or record["role"] not in ("exposure", "outcome") or record["name"] in names:
             remarks = [
-                _without_folders(text, folder) for text in filter(None, [record.get("error"), *record.get("notes", ())])
+                folder.without_folders(text) for text in filter(None, [record.get("error"), *record.get("notes", ())])
             ]
             inputs.append(record | {"file": Path(record["file"] or "").name, "remarks": remarks})
     return {

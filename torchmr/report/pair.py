@@ -38,7 +38,7 @@ def method_classes(table: pd.DataFrame) -> dict[str, type[Method]]:
 def section(view: View, folder: ResultsFolder | None) -> dict[str, Any]:
     table, first = view.table, view.table.iloc[0]
     found = {
-        "title": f"{first['exposure']} → {first['outcome']}",
+        "title": f"{', '.join(table['exposure'].unique())} → {first['outcome']}",
         "estimates": _estimates(table),
         "notes": [
             f"{status}: {MEANINGS[status]}."

@@ -207,6 +207,10 @@ def _finished(job: Scan, load: bool) -> pd.DataFrame | ResultsFolder:
 def _files(sides: tuple[list[Any], list[Any]], kind: type[Any], layout: dict[str, Any]) -> dict[str, Any]:
     exposures, outcomes = ([study.name for study in side] for side in sides)
     if kind is Traits:
+        if both := set(exposures) & set(outcomes):
+            raise ValueError(
+                f"{both.pop()} is among the exposures, which are fitted together, so it cannot be an outcome."
+            )
         layout["traits"] = [*exposures, "outcome"]
     if kind is GroupedPairs and set(layout.get("proportion", ())) != set(outcomes):
         raise ValueError(

@@ -13,10 +13,11 @@ import pyarrow.parquet as pq
 FORMAT = 1
 SETTINGS, SUMMARY, RESULTS, EXPORT = "settings.json", "summary.json", "results.parquet", "results.csv"
 INSTRUMENTS, VARIANTS = "instruments", "variants"
+PARTS = f"*-{'[0-9]' * 9}.parquet"
 
 
 def part_name(index: int, stage: str = "part") -> str:
-    return f"{stage}-{index:06}.parquet"
+    return f"{stage}-{index:09}.parquet"
 
 
 class ResultsFolder:
@@ -51,18 +52,29 @@ class ResultsFolder:
 
     def instruments(self, exposure: str | None = None, outcome: str | None = None) -> pd.DataFrame:
         """The harmonised variants, as an instrument table. `dropped` says why one was not used."""
-        return self._gathered(sorted((self.path / INSTRUMENTS).glob("*.parquet")), _named(exposure, outcome))
+        return self._gathered(self.parts(INSTRUMENTS), _named(exposure, outcome))
 
     def variants(self, exposure: str | None = None, outcome: str | None = None) -> pd.DataFrame:
         """Per-variant output, from the methods that have any."""
-        return self._gathered(sorted((self.path / VARIANTS).glob("*.parquet")), _named(exposure, outcome))
+        return self._gathered(self.parts(VARIANTS), _named(exposure, outcome))
 
     def of_pair(self, kind: str, pair: int) -> pd.DataFrame:
         """One pair's instruments or per-variant output, by its number in the results."""
         own = [self.path / kind / part_name(pair // self.settings["pairs_per_part"])]
-        return self._gathered(
-            own if kind == INSTRUMENTS else sorted((self.path / kind).glob("*.parquet")), [("pair", "==", pair)]
-        )
+        return self._gathered(own if kind == INSTRUMENTS else self.parts(kind), [("pair", "==", pair)])
+
+    def parts(self, kind: str) -> list[Path]:
+        return sorted((self.path / kind).glob(PARTS))
+
+    def without_folders(self, text: str) -> str:
+        """A message that names the inputs but not where they were, since results get shared."""
+        for parent in self._parents:
+            text = text.replace(parent, "")
+        return text
+
+    @cached_property
+    def _parents(self) -> list[str]:
+        return sorted({os.path.dirname(file) + os.sep for file in self.settings["file_states"]}, reverse=True)
 
     def _gathered(self, files: list[Path], filters: Any) -> pd.DataFrame:
         self._final(RESULTS)

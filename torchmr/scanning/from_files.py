@@ -100,7 +100,7 @@ class FileSource(Source):
             first, second = self._selection.records[exposure], parts[outcome]["inputs"]
             status, reason = None, next((each["error"] for each in first + second if each["error"]), None)
             if reason := reason or parts[outcome]["troubles"].get(str(exposure)):
-                status = Status.INPUT_ERROR.label
+                status, reason = Status.INPUT_ERROR.label, self.store.without_folders(reason)
             elif any(a["sha256"] == b["sha256"] and a["study"] == b["study"] for a in first for b in second):
                 status = Status.SAME_STUDY.label
             elif not first[0]["candidates"]:

@@ -13,6 +13,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from torchmr.data.export import inert
+from torchmr.data.result import on_outcome
 from torchmr.data.status import Status
 from torchmr.scanning.analysis import FIT, FOLLOW
 from torchmr.scanning.folder import EXPORT, RESULTS, SUMMARY, plain
@@ -61,18 +62,20 @@ def _schema(files: list[Path]) -> pa.Schema:
 
 def _corrections(scan: Scan, files: dict[str, list[Path]]) -> tuple[dict[Path, np.ndarray], dict[str, Any]]:
     """Each file's adjusted p-values, within a method and term; and the counts of statuses."""
-    families: dict[tuple[str, str], int] = {}
+    families: dict[tuple[str, str, bool], int] = {}
     codes, pvalues, statuses, failed = [], [], Counter[Any](), 0
     for file in (every := [*files[FIT], *files[FOLLOW]]):
-        table = pq.read_table(file, columns=["pair", "method", "term", "status", "pvalue"]).to_pandas()
-        own, keys = pd.MultiIndex.from_frame(table[["method", "term"]]).factorize()
+        table = pq.read_table(file, columns=["pair", "method", "term", "outcome", "status", "se", "pvalue"]).to_pandas()
+        # In a network, the effects among the exposures are other questions, asked again with each outcome.
+        table["main"] = on_outcome(table, table["pair"])
+        own, keys = pd.MultiIndex.from_frame(table[["method", "term", "main"]]).factorize()
         codes.append(np.array([families.setdefault(key, len(families)) for key in keys], dtype=np.int32)[own])
-        pvalues.append(table["pvalue"].to_numpy())
+        pvalues.append(table["pvalue"].mask(table["se"] == 0).to_numpy())  # an effect that is 0 by design is no test
         statuses.update(table.drop_duplicates(["pair", "method"]).value_counts(["method", "status"]).to_dict())
         failed += table["pair"][table["status"] == Status.INPUT_ERROR.label].nunique()
     family, p = np.concatenate(codes), np.concatenate(pvalues)
     both = np.empty((2, len(p)))
-    for (method, _), code in families.items():
+    for (method, *_), code in families.items():
         rows, tests = family == code, None
         if method in scan.analysis.tiers[FOLLOW]:
             # These pairs were picked for their small p-values, so all that could have been picked count as tests.

@@ -3,6 +3,7 @@
 Every piece of work is a file that appears whole or not at all, so resuming is making those that are missing.
 """
 
+import itertools
 import json
 import os
 import platform
@@ -23,7 +24,17 @@ from filelock import FileLock, Timeout
 from torchmr import __version__
 from torchmr.data.export import replacing
 from torchmr.gwas.cache import checksum
-from torchmr.scanning.folder import EXPORT, FORMAT, INSTRUMENTS, RESULTS, SETTINGS, SUMMARY, VARIANTS, ResultsFolder
+from torchmr.scanning.folder import (
+    EXPORT,
+    FORMAT,
+    INSTRUMENTS,
+    PARTS,
+    RESULTS,
+    SETTINGS,
+    SUMMARY,
+    VARIANTS,
+    ResultsFolder,
+)
 
 WORK = ".work"
 OWN = (RESULTS, EXPORT, SUMMARY, INSTRUMENTS, VARIANTS)
@@ -96,8 +107,13 @@ class Store(ResultsFolder):
         with suppress(FileNotFoundError):
             self.work.rename(self.work.with_name(uuid.uuid4().hex))
         (self.path / RESULTS).unlink(missing_ok=True)
-        for each in [*(self.path / name for name in OWN), *(self.path / WORK).glob("*/"), self.path / SETTINGS]:
-            shutil.rmtree(each) if each.is_dir() else each.unlink(missing_ok=True)
+        parts = (self.parts(folder) for folder in (INSTRUMENTS, VARIANTS))
+        for file in itertools.chain([self.path / EXPORT, self.path / SUMMARY], *parts):
+            file.unlink(missing_ok=True)
+        for folder in filter(Path.is_dir, (self.path / WORK).iterdir()):
+            if folder.name != "locks":
+                shutil.rmtree(folder)
+        (self.path / SETTINGS).unlink()
 
     def lock(self, name: str, wait: bool = True) -> FileLock:
         return FileLock(self.path / WORK / "locks" / f"{self.work.name}-{name}", timeout=-1 if wait else 0)
@@ -146,7 +162,7 @@ def check_free(path: Path, files: Iterable[str]) -> None:
     """Refuse a place where a results folder would overwrite something else."""
     if path.exists() and not path.is_dir():
         raise FileExistsError(f"{path} is a file, and cannot be a results folder.")
-    taken = [name for name in OWN if (path / name).exists()]
+    taken = [name for name in OWN if (path / name).is_file() or any((path / name).glob(PARTS))]
     if (path / SETTINGS).exists():
         ResultsFolder(path)
     elif taken:

@@ -98,7 +98,7 @@ class Scan:
 
     def pieces(self) -> list[dict[str, Any]]:
         """What is recorded with the preparations and parts that exist."""
-        files = sorted(self.store.work.glob("prepared-*")) + sorted((self.store.path / INSTRUMENTS).glob("*.parquet"))
+        files = sorted(self.store.work.glob("prepared-*")) + self.store.parts(INSTRUMENTS)
         return [about(file) for file in files]
 
     def check_files(self) -> None:

@@ -117,17 +117,17 @@ class LOVA(Method):
         start = self.start / unit.detach()
         first, second = selector.select(variants, start), selector.select(variants, variants.median())
         restarted = first.size < LEAST_VALID
-        found = first.unless(restarted, second)
-        ambiguous = ~restarted & (second.size >= 2 * first.size)
-        fit, other = selector.regress(found, variants), selector.regress(second, variants)
-        spread, unstable, permutation = self._resample(selector, variants, start, fit, job.draws(block))
+        found, widened = selector.with_restart(variants, start, first)
+        ambiguous, used = widened | (~restarted & (second.size >= 2 * first.size)), variants.widened(widened)
+        fit, other = selector.regress(found, used), selector.regress(second, variants)
+        spread, unstable, permutation = self._resample(selector, variants, used, start, fit, job.draws(block))
 
         failed = (found.size < LEAST_VALID) | ~found.converged
         status = flag(Status.NOT_CONVERGED, ~found.converged, torch.zeros_like(failed, dtype=torch.int8))
         status = flag(Status.UNSTABLE_RESAMPLING, unstable, flag(Status.TOO_FEW_VALID, failed, status))
         status = flag(Status.AMBIGUOUS, ambiguous, status)
         with torch.no_grad():
-            valid = selector.valid(found.slope, *variants.columns[:6]) > 0
+            valid = selector.valid(found.slope, *used.columns[:6]) > 0
             direct = (variants.y - fit.estimate[:, None] * variants.x) * units[:, 1:]
             direct_se = variants.sy * variance(fit.estimate[:, None], *variants.spread).sqrt() * units[:, 1:]
             tests = _pleiotropy(direct, variants.x, block["mask"], "") | _pleiotropy(
@@ -138,7 +138,12 @@ class LOVA(Method):
             "permutation_pvalue": permutation,
             **tests,
         }
-        flags = {"n_valid": found.size, "restarted": restarted.double(), "cycled": found.cycled.double()}
+        flags = {
+            "n_valid": found.size,
+            "restarted": (restarted & ~widened).double(),
+            "widened": widened.double(),
+            "cycled": found.cycled.double(),
+        }
         alternative = _row(other, other.se.detach(), unit) | {"n_valid": second.size}
         absent = torch.full_like(status, Status.NOT_APPLICABLE).masked_fill(ambiguous, Status.AMBIGUOUS)
         terms = {
@@ -149,18 +154,18 @@ class LOVA(Method):
 
     @torch.no_grad()
     def _resample(
-        self, selector: Selector, variants: Variants, start: Tensor, fit: Regression, draws: Draws
+        self, selector: Selector, variants: Variants, used: Variants, start: Tensor, fit: Regression, draws: Draws
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The procedure's sd over bootstrap samples, whether too many failed, and the permutation p-value."""
 
         def refit(source: Tensor, draws: Draws) -> tuple[Tensor]:
             sample = variants[source].resampled(draws)
-            found = selector.with_restart(sample, start[source])
+            found, widened = selector.with_restart(sample, start[source], selector.select(sample, start[source]))
             selector.plan.advance(len(source))
-            return (selector.regress(found, sample).estimate.masked_fill(found.size == 0, math.nan),)
+            return (selector.regress(found, sample.widened(widened)).estimate.masked_fill(found.size == 0, math.nan),)
 
         def permuted(source: Tensor, draws: Draws) -> tuple[Tensor]:
-            sample = variants[source].shuffled(draws)
+            sample = used[source].shuffled(draws)
             found = selector.select(sample, start[source])
             selector.plan.advance(len(source))
             return (selector.regress(found, sample).log_p.masked_fill(found.size < LEAST_VALID, 0.0),)
@@ -191,6 +196,7 @@ class LOVA(Method):
             f"{probability(row, 'inside_')}; among the valid, "
             f"{probability(row, 'valid_directional_')} and {probability(row, 'valid_inside_')}.",
         ]
+        notes += ["too few valid variants pass p_exposure, so those with F above 10 are used."] * int(row["widened"])
         return notes + ["the valid set cycled, and its largest state is reported."] * int(row["cycled"])
 
 

@@ -135,11 +135,23 @@ class Selector:
             optimiser.step()
         return slope.detach()
 
-    def with_restart(self, variants: Variants, start: Tensor) -> Found:
-        """A strong effect leaves no variant valid at the start, and then the weighted median is tried."""
-        found = self.select(variants, start)
-        rows = (found.size < LEAST_VALID).nonzero()[:, 0]
+    @torch.no_grad()
+    def with_restart(self, variants: Variants, start: Tensor, found: Found) -> tuple[Found, Tensor]:
+        """Where too few variants were `found` from the start, the weighted median's group; and where not that.
+
+        A strong effect leaves none valid at the start. But so do valid variants that just miss `p_exposure`, and
+        then the median is the invalid ones'. A separate group among the weaker variants therefore comes first.
+        """
+        rows, widened = (found.size < LEAST_VALID).nonzero()[:, 0], torch.zeros_like(found.cycled)
+        if not len(rows):
+            return found, widened
         part = variants[rows]
-        second = self.select(part, part.median())
-        second = second.unless(second.size < found.size[rows], Found(*(own[rows] for own in found)))
-        return Found(*(own.index_copy(0, rows, new) for own, new in zip(found, second, strict=True)))
+        second, weak = self.select(part, part.median()), self.select(part.widened(), start[rows])
+        ours, theirs = (self.valid(each.slope, *part.columns[:6]) for each in (second, weak))
+        apart = 2 * (ours * (theirs > 0)).sum(1) < second.size
+        chosen = apart & (second.size >= LEAST_VALID) & (weak.size >= LEAST_VALID) & weak.converged
+        second = second.unless(second.size < found.size[rows], Found(*(own[rows] for own in found))).unless(
+            chosen, weak
+        )
+        found = Found(*(own.index_copy(0, rows, new) for own, new in zip(found, second, strict=True)))
+        return found, widened.index_copy(0, rows, chosen)

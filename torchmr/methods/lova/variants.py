@@ -13,6 +13,7 @@ from torchmr.methods.correlation import ld_factor
 from torchmr.methods.ratios import Ratios, weighted_median
 
 LARGEST_CORRELATION = 0.95
+LEAST_F = 10
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,13 @@ class Variants:
             own = [self.x / self.sy, self.y / self.sy, *self.spread, self.count * self.relevant]
             self._kept[recording] = own if self.correlation is None else [*own, self.correlation]
         return self._kept[recording]
+
+    def widened(self, problems: Tensor | None = None) -> "Variants":
+        """With every variant whose F exceeds 10 taken to be relevant, in all or some of the problems."""
+        if problems is not None and not problems.any():
+            return self
+        strong = (self.x / self.sx).square() > LEAST_F
+        return replace(self, relevant=self.relevant | (strong if problems is None else strong & problems[:, None]))
 
     def median(self) -> Tensor:
         ratios = Ratios.of(self.x, self.sx, self.y, self.sy, self.count > 0)

@@ -1,0 +1,31 @@
+"""A small, seeded run of scripts/validate. The slowest studies have their own tests beside their methods'."""
+
+import pytest
+import torch
+
+from validation.cells import Cell, Size
+from validation.studies import STUDIES
+
+SHARES = {
+    "pcmr-causality": 0.05,
+    "pcmr-pleiotropy": 0.02,
+    "lova": 0.02,
+    "int2mr": 0.05,
+    "flowmr-real": 0.05,
+    "sensitivity": 0.1,
+}
+
+
+@pytest.mark.parametrize("name", SHARES)
+def test_a_small_study_meets_its_requirements(name):
+    cells = list(STUDIES[name](Size(SHARES[name])))
+    # Each has a chance of a few percent to stray by two errors, so one in twenty may.
+    assert sum(not cell.met for cell in cells) <= len(cells) // 20, "\n".join(map(str, cells))
+
+
+def test_a_requirement_allows_two_monte_carlo_errors():
+    def rate(count):
+        return Cell("", "", "", torch.arange(1000) < count, None, 0.05)
+
+    assert [rate(63).met, rate(64).met] == [True, False]
+    assert "6.4% ± 0.8 | ≤ 5% **missed**" in str(rate(64))
