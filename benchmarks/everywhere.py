@@ -1,6 +1,5 @@
 """Every method with its defaults, through every interface, on shapes and data that nothing was tuned on."""
 
-import math
 import subprocess
 import sys
 import tempfile
@@ -135,9 +134,4 @@ def start(device: torch.device) -> Iterator[Line]:
         data("ivw", 1, 70).to_frame().to_csv(path := Path(folder, "pair.csv"))
         for methods in ("ivw", "ivw,egger,weighted_median,simple_mode,weighted_mode", "lova", "pcmr"):
             wall = min(float(run("-c", FIRST_FIT, path, methods)) for _ in range(3))
-            yield Line(
-                f"From importing torch to a first table: {methods[:20]}",
-                wall,
-                "s",
-                1 if methods != "pcmr" else math.inf,
-            )
+            yield Line(f"From importing torch to a first table: {methods[:20]}", wall, "s", 1)

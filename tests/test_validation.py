@@ -7,7 +7,7 @@ from validation.cells import Cell, Size
 from validation.studies import STUDIES
 
 SHARES = {
-    "pcmr-causality": 0.05,
+    "pcmr-causality": 0.1,
     "pcmr-pleiotropy": 0.02,
     "lova": 0.02,
     "int2mr": 0.05,
@@ -19,8 +19,8 @@ SHARES = {
 @pytest.mark.parametrize("name", SHARES)
 def test_a_small_study_meets_its_requirements(name):
     cells = list(STUDIES[name](Size(SHARES[name])))
-    # Each has a chance of a few percent to stray by two errors, so one in twenty may.
-    assert sum(not cell.met for cell in cells) <= len(cells) // 20, "\n".join(map(str, cells))
+    # Among so many small cells, a few would stray by two errors.
+    assert [str(cell) for cell in cells if not cell.within(3)] == []
 
 
 def test_a_requirement_allows_two_monte_carlo_errors():

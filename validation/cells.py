@@ -56,8 +56,11 @@ class Cell:
 
     @property
     def met(self) -> bool:
-        above = self.least is None or self.mean >= self.least - 2 * self.error(self.least)
-        return above and (self.most is None or self.mean <= self.most + 2 * self.error(self.most))
+        return self.within(2)
+
+    def within(self, errors: float) -> bool:
+        above = self.least is None or self.mean >= self.least - errors * self.error(self.least)
+        return above and (self.most is None or self.mean <= self.most + errors * self.error(self.most))
 
     def __str__(self) -> str:
         if self.is_rate:

@@ -88,12 +88,14 @@ class Instruments:
                 columns[name] = pd.Categorical.from_codes(codes[rows], texts)
         columns |= {name: values[rows] for name, values in self._values.items()}
         columns |= {name: table.numbers(name)[rows] for name in OPTIONAL if name in table}
-        reasons = pd.Series(pd.Index(list(self._reasons), dtype=str).take(self._why[rows], fill_value=np.nan))
-        if MARKED in self._reasons:
-            reasons = reasons.mask(
-                reasons == MARKED, table.cells("dropped").iloc[rows].astype(str).reset_index(drop=True)
-            )
-        return pd.DataFrame(columns | {"dropped": reasons.astype("category")}, copy=False)
+        why, texts = self._why[rows].astype(np.int64), list(self._reasons)
+        if MARKED in texts:  # the table's own reasons say more
+            (codes, own), marked = table.codes("dropped"), why == texts.index(MARKED)
+            why[marked], texts = len(texts) + codes[rows][marked], [*texts, *own]
+        places, distinct = pd.factorize(pd.Index(texts, dtype=str))
+        return pd.DataFrame(
+            columns | {"dropped": pd.Categorical.from_codes(np.append(places, -1)[why], distinct)}, copy=False
+        )
 
     def _is_named(self, side: str) -> bool:
         return side in self.table or f"id_{side}" in self.table
@@ -114,6 +116,8 @@ class Instruments:
         """One trait spelled in two ways would be split into two pairs, each with some of its variants."""
         first_rows = np.flatnonzero(~pd.Index(labels.codes).duplicated() & (labels.codes >= 0))
         columns = [name for name in (f"id_{side}", side) if name in self.table]
+        if all(self.table.cells(name).dtype.kind in "iu" for name in columns):
+            return
         spelled = pd.DataFrame({name: self.table.cells(name).iloc[first_rows].astype(str) for name in columns})
         plain = spelled.apply(lambda cells: cells.str.normalize("NFKC").str.casefold().str.strip(" ."))
         if len(spelled) and plain.duplicated().any():

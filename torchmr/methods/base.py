@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
+from torchmr.data.arrays import eager
 from torchmr.data.batch import Batch
 from torchmr.data.block import Block
 from torchmr.data.pairs import Pairs
@@ -188,6 +189,8 @@ def missing(values: Tensor) -> float:
 
 def blank(columns: Columns, failed: Tensor) -> Columns:
     """The columns without the answers of the pairs that failed."""
+    if failed.is_cpu and eager(failed) and not failed.any():  # on a GPU, asking would cost more than it saves
+        return dict(columns)
     return {
         name: value.masked_fill(failed.view((*failed.shape, *[1] * (value.ndim - failed.ndim))), missing(value))
         for name, value in columns.items()

@@ -13,7 +13,7 @@ from torchmr.data.pairs import Pairs
 from torchmr.data.status import Status, flag
 from torchmr.data.summary import Row, number, probability
 from torchmr.inference.tails import chi2_log_p
-from torchmr.methods.base import Fit, Job, Method, normal_term, p_columns
+from torchmr.methods.base import Fit, Job, Method, blank, normal_term, p_columns
 from torchmr.methods.correlation import ld_factor, whiten
 from torchmr.methods.likelihood import Likelihood, typical, whole
 
@@ -86,9 +86,8 @@ class IVW(Method):
             **p_columns(chi2_log_p(q, df), "q_"),
             "mean_f": strength / n.clamp(min=1),
         }
-        columns = {name: value.masked_fill(failed, math.nan) for name, value in columns.items()}
         estimator = torch.full_like(status, 1 + random).masked_fill(single, 0)
-        return Fit({"causal": columns | {"estimator": estimator, "status": status}})
+        return Fit({"causal": blank(columns, failed) | {"estimator": estimator, "status": status}})
 
     def likelihood(self, pairs: Pairs) -> "IVWLikelihood":
         """The fixed-effect likelihood, y ~ N(slope·x, sy²), with a slope for each pair that starts at 0."""
