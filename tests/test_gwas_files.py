@@ -218,3 +218,11 @@ def test_the_cache_follows_its_source_and_stays_away_from_it(tmp_path, monkeypat
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert mr.read_gwas(path, cache=True).eaf[0] == 0.4
     assert (len(list((tmp_path / "cache").iterdir())), list(folder.iterdir())) == (1, [path])
+
+
+def test_standard_errors_on_another_scale_are_refused_until_the_user_chooses(files, tmp_path):
+    true = pd.read_csv(files.exposures[0], sep="\t")
+    true.assign(se=true.se * 5).to_csv(tmp_path / "odd.csv", index=False)
+    with pytest.raises(mr.TableError, match="disagrees with beta/se in most rows"):
+        mr.read_gwas(tmp_path / "odd.csv")
+    np.testing.assert_allclose(mr.read_gwas(tmp_path / "odd.csv", columns={"se": None}).se, true.se, rtol=1e-6)

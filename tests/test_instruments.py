@@ -305,13 +305,14 @@ def test_prepare_then_fit(run, panel, tmp_path):
     assert "No variant has a p" in run("prepare", *files, "--region", "1:1-2")[2]
 
 
+@pytest.mark.filterwarnings("ignore:.*no p-value column")
 def test_prepare_for_several_studies_and_from_a_separate_selection(run, height, panel, index, tmp_path):
     generator, paths = np.random.default_rng(0), {}
     for name, effect in (("child", 0.5), ("men", 0.2), ("women", 0.6)):
         paths[name] = tmp_path / f"{name}.parquet"
         height.assign(beta=effect * height.beta + height.se * generator.normal(size=len(height))).drop(
             columns="neg_log10_p"
-        ).assign(p=0.5).to_parquet(paths[name])
+        ).to_parquet(paths[name])
     named, source = [f"{name}={path}" for name, path in paths.items()], shared(FILES["height"])
     common = ["--ld", panel, "--r2", 0.1, "--kb", 500, "--overwrite", "--out", tmp_path / "out.csv"]
     assert run("prepare", "--exposure", source, "--outcome", *named[1:], *common)[0] == 0
@@ -330,3 +331,10 @@ def test_prepare_for_several_studies_and_from_a_separate_selection(run, height, 
     table = pd.read_csv(tmp_path / "out.csv")
     assert table.snp.tolist() == index.snp.tolist()
     close((table.beta_exposure / index.beta).median(), 0.5, atol=0.1)
+
+
+def test_two_rsids_at_one_position_are_matched_only_if_the_builds_agree():
+    rows = {"chrom": "1", "pos": [100, 200], "effect_allele": "A", "other_allele": "G", "beta": 0.1, "se": 0.01}
+    exposure, outcome = pd.DataFrame({"snp": ["rs1", "rs2"], **rows}), pd.DataFrame({"snp": ["rs9", "rs2"], **rows})
+    assert mr.harmonise(exposure, outcome).dropped.isna().all()
+    assert mr.harmonise(exposure[:1], outcome).dropped.tolist() == ["outcome: absent"]

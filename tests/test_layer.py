@@ -130,6 +130,11 @@ def test_gradcheck_in_the_weights(name):
     )
 
 
+def test_lovas_latent_form_refuses_weights():
+    with pytest.raises(ValueError, match="has no weights"):
+        mr.LOVA("latent")(mr.simulate.lova().data, weights=torch.ones(100))
+
+
 def test_influence_on_ivw_is_leave_one_out_but_for_leverage(scz):
     weight = (scz.beta_exposure / scz.se_outcome).square()
     without = torch.tensor(mr.diagnostics.leave_one_out(scz).estimate.to_numpy())

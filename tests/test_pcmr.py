@@ -282,3 +282,17 @@ def test_a_wrong_option_is_named(options):
 def test_ld_is_refused_rather_than_ignored():
     with pytest.raises(ValueError, match="independent variants"):
         mr.PCMR()(mr.Pairs(*random_effects(10), ld=torch.eye(10)))
+
+
+@pytest.mark.parametrize(("share", "sd"), [(0.04, 8), (1, 2)])
+def test_null_data_get_the_direct_effects_that_the_data_have(share, sd):
+    from torchmr.methods.likelihood import whole
+    from torchmr.methods.pcmr.fitting import Fitter
+    from torchmr.methods.pcmr.mixture import Mixture
+    from torchmr.methods.pcmr.pleiotropy import Direct
+    from torchmr.methods.pcmr.sample import Sample
+
+    x, noise, direct = torch.randn(3, 1, 5000, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    pairs = mr.Pairs(10 * x, 0.1, x + noise + sd * direct * (torch.arange(5000) < 5000 * share), 1)
+    sample, mixture = Sample.of(whole(pairs), *torch.zeros(2, 1)), Mixture(1, random=False)
+    close(torch.cat(Direct.of(mixture, Fitter(mixture, "newton", PLAN).fit(sample), sample)), [share, sd**2], rtol=0.3)

@@ -1,5 +1,6 @@
 """However a scan is stopped, shared out or repeated, it gives the table of an unbroken one."""
 
+import contextlib
 import errno
 import json
 import multiprocessing
@@ -197,3 +198,35 @@ def test_other_files_and_newer_formats_are_left_alone(files, unbroken, tmp_path)
     (tmp_path / "settings.json").write_text(json.dumps({"torchmr_format": 2}))
     with pytest.raises(ValueError, match="Upgrade"):
         mr.open_results(tmp_path)
+
+
+def test_a_file_that_vanishes_for_a_while_fails_nothing(files, unbroken, tmp_path, monkeypatch):
+    real, moved = Scan.run, tmp_path / "away"
+    copies = [shutil.copy(path, tmp_path) for path in files.outcomes]
+
+    def unmounted(self, task):
+        if task.stage == "prepare" and task.number == 0:
+            os.rename(copies[1], moved)
+        real(self, task)
+
+    monkeypatch.setattr(Scan, "run", unmounted)
+    with pytest.raises(FileNotFoundError):
+        mr.scan(files.exposures, copies, files.panel, out=tmp_path / "o", **OPTIONS)
+    monkeypatch.undo()
+    os.rename(moved, copies[1])
+    table = mr.scan(files.exposures, copies, files.panel, out=tmp_path / "o", **OPTIONS)
+    pd.testing.assert_frame_equal(table, unbroken.results())
+
+
+def test_a_panel_that_gains_a_file_is_refused(files, tmp_path):
+    for name in ("a", "b"):
+        for part in (".bed", ".bim", ".fam"):
+            shutil.copy(files.panel.with_suffix(part), tmp_path / f"{name}{part}")
+        with pytest.raises(ValueError, match="come or gone") if name == "b" else contextlib.nullcontext():
+            mr.scan(files.exposures[0], files.outcomes[0], tmp_path, out=tmp_path / "o")
+
+
+def test_a_task_with_many_variants_is_fitted_in_runs(files, unbroken, tmp_path, monkeypatch):
+    monkeypatch.setattr("torchmr.scanning.tasks.MOST_ROWS", 5)
+    pd.testing.assert_frame_equal(mr.scan(*files, out=tmp_path, **OPTIONS), unbroken.results())
+    assert len(mr.open_results(tmp_path).variants()) == len(unbroken.variants())

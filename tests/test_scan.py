@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import close, shared
+from helpers import ROOT, close, shared
 from scipy import stats
 
 import torchmr as mr
@@ -56,6 +56,7 @@ def test_real_files_match_prepare(tmp_path):
     close(table[NUMBERS][:2].to_numpy(), mr.fit(alone, ["ivw", "egger"])[NUMBERS].to_numpy())
     assert table.status.tolist() == ["ok", "ok", "same_study", "same_study"]
     assert table.pvalue_bh[2:].isna().all()
+    assert mr.fit(mr.open_results(tmp_path).instruments(), "ivw").status.tolist() == ["ok", "too_few_variants"]
 
 
 def test_the_second_tier_takes_the_pairs_that_pass_and_counts_them_all_as_tests(scanned):
@@ -343,3 +344,13 @@ def test_effects_among_exposures_do_not_make_discoveries_of_the_others(tmp_path)
     rows = table.query("term == 'direct' and outcome == 'outcome'")
     close(rows.pvalue_bh.tolist(), stats.false_discovery_control(rows.pvalue), atol=0)
     assert table.pvalue_bh[table.se == 0].isna().all()
+
+
+@pytest.mark.parametrize("stored", sorted((ROOT / "tests/stored").iterdir()), ids=lambda path: path.name)
+def test_a_folder_of_every_format_opens_whole(stored, tmp_path):
+    folder = mr.open_results(stored)
+    table, instruments = folder.results(), folder.instruments("bmi", "cad")
+    assert (table.method.tolist(), len(instruments), len(folder.variants())) == (["ivw", "lova"] * 2, 8, 16)
+    close(table.estimate[0], mr.fit(instruments, "ivw").estimate[0])
+    assert (folder.summary["pairs"], folder.settings["analysis"]["seed"]) == (2, 0)
+    assert "bmi → cad" in mr.write_report(stored, tmp_path / "r.html", exposure="bmi").read_text()

@@ -184,49 +184,16 @@ class Batch:
             else mask.expand(shape).contiguous().clone()
         )
         kept.view(-1, shape[-1])[pair, slot] = False
-        return self._with("mask", kept)
+        return self.with_column("mask", kept)
 
-    def weighted(self, weights: Any) -> Self:
-        """A copy in which each variant's outcome effect has its variance divided by a weight [..., snp].
-
-        A weight of 0 or NaN leaves the variant out. Gradients reach the weights.
-        """
-        weights = self._per_variant("weights", weights)
-        if eager(weights) and ((weights < 0) | weights.isinf()).any():
-            raise ValueError("weights cannot be negative or infinite. Try softplus or sigmoid.")
-        name, kept = "se_outcome" if "se_outcome" in self.AXES else "se", (weights > 0) & weights.isfinite()
-        factor, se = torch.where(kept, weights, 1.0).rsqrt(), self._full()[name]
-        if len(self.AXES[name]) > 1:
-            factor, kept = factor[..., None], kept[..., None]
-        if name == "se":
-            factor = torch.nn.functional.pad(factor, (self.lengths["trait"] - 1, 0), value=1.0)
-        # A missing error is set aside first, since NaN times a gradient of 0 would still be NaN.
-        kept = kept & se.isfinite()
-        return self._with(name, torch.where(kept, torch.where(kept, se, 1.0) * factor, math.nan))
-
-    def counted(self, counts: Tensor) -> Self:
-        """A copy in which each variant counts this many times, for the methods that read `Block.counts`."""
-        other = self._with("count", self._per_variant("counts", counts))
-        vars(other)["AXES"] = {**self.AXES, "count": ("snp",)}
-        return other
-
-    def _per_variant(self, name: str, values: Any) -> Tensor:
-        tensor, shape = as_tensor(name, values, self.device).double(), (*self.batch_shape, self.lengths["snp"])
-        fits = all(own in (1, whole) for own, whole in zip(tensor.shape[::-1], shape[::-1], strict=False))
-        if not (fits and tensor.shape[-1:] == shape[-1:] and tensor.ndim <= len(shape)):
-            raise ValueError(
-                f"{name} has the shape {list(tensor.shape)}, which does not fit the variants' {list(shape)}."
-            )
-        return tensor
-
-    def _full(self) -> dict[str, Tensor]:
+    def padded(self) -> dict[str, Tensor]:
         """The padded columns."""
         if not torch.compiler.is_compiling():
             self.column("mask")
         return self._columns if self._padded else self._pad(self._positions(), self.lengths["snp"])
 
-    def _with(self, name: str, column: Tensor) -> Self:
-        other, columns = object.__new__(type(self)), self._full()
+    def with_column(self, name: str, column: Tensor) -> Self:
+        other, columns = object.__new__(type(self)), self.padded()
         for key in self.STATE:  # since torch.compile cannot trace copy.copy
             object.__setattr__(other, key, getattr(self, key))
         other._columns = columns | {name: column}
@@ -255,7 +222,7 @@ class Batch:
         if absent.any():
             raise ValueError(f"The LD matrix has no variant {self.labels['snp'].names[codes[absent][0]]}.")
         values = matrix.to_numpy(float)[rows[..., None], columns[..., None, :]]
-        return self._with("ld", torch.from_numpy(values).to(self.device))
+        return self.with_column("ld", torch.from_numpy(values).to(self.device))
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Move to a device or convert to a floating type, with the arguments of `Tensor.to`."""

@@ -84,8 +84,8 @@ class Instruments:
         columns: dict[str, Any] = {"pair": self._pair[rows]}
         for name, spellings in CARRIED.items():
             if found := next((each for each in spellings if each in table), None):
-                codes, texts = table.codes(found)
-                columns[name] = pd.Categorical.from_codes(codes[rows], texts)
+                codes, names = table.codes(found)
+                columns[name] = pd.Categorical.from_codes(codes[rows], names)
         columns |= {name: values[rows] for name, values in self._values.items()}
         columns |= {name: table.numbers(name)[rows] for name in OPTIONAL if name in table}
         why, texts = self._why[rows].astype(np.int64), list(self._reasons)

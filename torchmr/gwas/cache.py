@@ -1,5 +1,6 @@
 """Standardised GWAS files as Parquet, in the user's cache folder, for quick look-ups."""
 
+import functools
 import hashlib
 import json
 import os
@@ -33,6 +34,12 @@ def cache_file(source: Path, options: Any) -> Path:
 
 
 def checksum(path: Path) -> str:
+    state = path.stat()
+    return _checksum(path.absolute(), state.st_size, state.st_mtime_ns, state.st_ctime_ns)
+
+
+@functools.lru_cache(maxsize=4096)
+def _checksum(path: Path, *state: int) -> str:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 

@@ -120,7 +120,7 @@ class Reasons:
 class Harmoniser:
     """Exposures' variants, made ready once for any number of outcomes. It takes `completed` tables.
 
-    Each `trait` is judged by itself, so a pair's rows do not depend on the other exposures.
+    Each `trait` is judged by itself, as it would be in a table of its own.
     """
 
     def __init__(self, table: pd.DataFrame, name: str, palindromes: Policy, by: By = "auto") -> None:

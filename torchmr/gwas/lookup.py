@@ -123,6 +123,8 @@ def candidates(first: Variants, second: Variants, by: str = "auto") -> Candidate
     needed = (first.count(rest & ~named) > 0) | (by == "position")
     at_left, at_right = first.places.join(second.places)
     kept = rest[at_left] & ~differ[first.group[at_left]]
+    if by == "auto":  # two rsIDs are one variant only if others show that the builds agree
+        kept &= ~(named[at_left] & (second.ids.keys[at_right] >= 0)) | (shared[first.group[at_left]] > 0)
     by_id = slice(0 if by == "position" else None)
     left, right = np.concatenate([left[by_id], at_left[kept]]), np.concatenate([right[by_id], at_right[kept]])
     found = np.zeros(len(first), dtype=bool)

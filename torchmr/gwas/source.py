@@ -19,6 +19,7 @@ from torchmr.gwas.wanted import Wanted
 
 CHUNK = 1 << 24  # bytes
 SAMPLE = 20_000  # rows from which the file's habits are judged
+LEAST_DISAGREEING = 10
 
 
 class Source:
@@ -188,8 +189,15 @@ def _learn_habits(table: Table, layout: Layout) -> None:
         layout.notes.append("there is no p-value column, so p comes from the effects.")
     gwas = standard_table(table, layout)
     wrong = disagreeing(gwas)
+    telling = (gwas["neg_log10_p"] > 2) | ((gwas["beta"] / gwas["se"]).abs() > 2.6)
+    if wrong[telling].sum() > max(LEAST_DISAGREEING, telling.sum() / 2):
+        raise TableError(
+            f"{table.source}: p disagrees with beta/se in most rows where either is significant, such as "
+            f"{gwas['snp'][wrong & telling].iloc[0]}. Check the columns and the standard error's scale. To work "
+            "from the p-values, use columns={'se': None} (--column se=); for the reverse, name p."
+        )
     if wrong.any():
         layout.notes.append(
             f"p disagrees with beta/se in {wrong.sum():,} of the first {len(gwas):,} rows, such as "
-            f"{gwas['snp'][wrong].iloc[0]}. If that is many, check the columns and the scale of the standard error."
+            f"{gwas['snp'][wrong].iloc[0]}. Check the columns and the scale of the standard error."
         )

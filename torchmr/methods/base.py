@@ -16,6 +16,7 @@ from torchmr.data.pairs import Pairs
 from torchmr.data.result import Result
 from torchmr.data.status import Status, flag
 from torchmr.data.summary import Row
+from torchmr.data.weights import weighted
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan
 from torchmr.inference.tails import Z_95, normal_log_p, t_95, t_log_p
@@ -115,7 +116,7 @@ class Method(nn.Module):
         brief : bool
             Save memory by leaving out per-variant output and posterior draws.
         """
-        from torchmr.methods.driver import run, weighted
+        from torchmr.methods.driver import run
 
         return run([self], weighted(data, weights), seed, device, compile, brief, inputs)[0]
 

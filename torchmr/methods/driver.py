@@ -105,12 +105,6 @@ def _fit(
     return [each.result({name: value is not None for name, value in inputs.items()}) for each in runs]
 
 
-def weighted(data: Batch, weights: Any) -> Batch:
-    if weights is not None and not isinstance(data, Batch):
-        raise TypeError(f"weights need summary statistics, not {type(data).__name__}.")
-    return data if weights is None else data.weighted(weights)
-
-
 def check_data(method: Method, data: Any) -> None:
     if isinstance(data, Cohort):
         if not method.takes_cohort:

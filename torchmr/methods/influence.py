@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchmr.data.batch import Batch
 from torchmr.data.result import Term
+from torchmr.data.weights import counted, weighted
 from torchmr.methods.driver import check_data
 from torchmr.methods.likelihood import whole
 from torchmr.methods.registry import Choice, as_methods
@@ -29,7 +30,7 @@ def influence(method: Choice, data: Batch, term: Term | None = None, **arguments
     shape = (*data.batch_shape, data.lengths["snp"])
     with torch.inference_mode(False), torch.enable_grad():
         ones = torch.ones(shape, dtype=torch.float64, device=data.device, requires_grad=True)
-        result = model(data.counted(ones) if model.reweighted_by == "counts" else data.weighted(ones), **arguments)
+        result = model((counted if model.reweighted_by == "counts" else weighted)(data, ones), **arguments)
         estimate = (result if term is None else result[term]).estimate
         (gradient,) = torch.autograd.grad(estimate.nansum(), ones)
     used = whole(data)["mask"].view(shape) & estimate.isfinite()[..., None]

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from torchmr.data.batch import Batch
 from torchmr.data.block import Block
+from torchmr.data.weights import weighted
 from torchmr.methods.base import Method
-from torchmr.methods.driver import check_data, weighted
+from torchmr.methods.driver import check_data
 
 
 class Likelihood(nn.Module):

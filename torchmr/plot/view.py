@@ -56,7 +56,9 @@ class View:
 
     @classmethod
     def stored(cls, folder: ResultsFolder, table: pd.DataFrame) -> "View":
-        instruments, variants = (folder.of_pair(kind, int(table["pair"].iloc[0])) for kind in (INSTRUMENTS, VARIANTS))
+        instruments, variants = (
+            folder.of_pairs(kind, [int(table["pair"].iloc[0])]) for kind in (INSTRUMENTS, VARIANTS)
+        )
         own = {str(label): rows for label, rows in variants.groupby("method")} if len(variants) else {}
         linked = bool(folder.settings["analysis"]["source"].get("ld_matrix"))
         return cls(table, instruments[instruments["dropped"].isna()].reset_index(drop=True), own, linked)

@@ -50,7 +50,7 @@ def section(view: View, folder: ResultsFolder | None) -> dict[str, Any]:
     if folder is None:
         return found | dict.fromkeys(("diagnostics", "dropped", "instruments"))
     notes = {label: method.describe for label, method in method_classes(table).items()}
-    rows = folder.of_pair(INSTRUMENTS, int(first["pair"]))
+    rows = folder.of_pairs(INSTRUMENTS, [int(first["pair"])])
     listed = rows.drop(columns=["pair", "exposure", "outcome"]).dropna(axis=1, how="all")[:MOST_LISTED]
     return found | {
         "notes": [*table["reason"].dropna().unique(), *next(sections(table, np.zeros(len(table)), notes, None)).notes],

@@ -167,6 +167,10 @@ def scan(
         return table
     job = Scan(Store.open(path, asdict(analysis), source.files(), plan, overwrite), how, source)
     job.check_files()
+    if task_size not in (None, job.settings["task_size"][FIT]):
+        raise ValueError(
+            f"{out} is already cut into tasks of {job.settings['task_size'][FIT]:,} pairs. Leave out task_size."
+        )
     if job.store.finished:
         log.info("%s already holds this analysis, finished.", out)
     else:
@@ -178,8 +182,8 @@ def scan(
 def merge_scan(out: File, *, device: str | torch.device = "auto", load: bool = True) -> Any:
     """Join the shards of a scan, after doing any follow-up that they left, and return the results table."""
     job = Scan(Store(Path(absolute(out))), Running(str(device)))
-    job.store.check(job.settings["analysis"])
     if not job.store.finished:
+        job.store.check(job.settings["analysis"])
         if waiting := sum(not path.exists() for path in job.outputs(FIT)):
             raise ValueError(
                 f"{waiting:,} of the {job.count(FIT):,} tasks in {out} are not done. Run the shards again, or the "

@@ -52,16 +52,25 @@ class ResultsFolder:
 
     def instruments(self, exposure: str | None = None, outcome: str | None = None) -> pd.DataFrame:
         """The harmonised variants, as an instrument table. `dropped` says why one was not used."""
-        return self._gathered(self.parts(INSTRUMENTS), _named(exposure, outcome))
+        return self.of_pairs(INSTRUMENTS, self._pairs(exposure, outcome))
 
     def variants(self, exposure: str | None = None, outcome: str | None = None) -> pd.DataFrame:
         """Per-variant output, from the methods that have any."""
-        return self._gathered(self.parts(VARIANTS), _named(exposure, outcome))
+        return self.of_pairs(VARIANTS, self._pairs(exposure, outcome))
 
-    def of_pair(self, kind: str, pair: int) -> pd.DataFrame:
-        """One pair's instruments or per-variant output, by its number in the results."""
-        own = [self.path / kind / part_name(pair // self.settings["pairs_per_part"])]
-        return self._gathered(own if kind == INSTRUMENTS else self.parts(kind), [("pair", "==", pair)])
+    def of_pairs(self, kind: str, pairs: list[int] | None) -> pd.DataFrame:
+        """The instruments or per-variant output of some pairs, by their numbers in the results, or of all."""
+        self._final(RESULTS)
+        files, wanted = self.parts(kind), None if pairs is None else [("pair", "in", pairs or [-1])]
+        if pairs is not None and kind == INSTRUMENTS:
+            files = [files[part] for part in sorted({pair // self.settings["pairs_per_part"] for pair in pairs or [0]})]
+        tables = [plain(pq.read_table(file, filters=wanted)) for file in files]
+        return pa.concat_tables(tables, promote_options="permissive").to_pandas() if tables else pd.DataFrame()
+
+    def _pairs(self, exposure: str | None, outcome: str | None) -> list[int] | None:
+        if (named := _named(exposure, outcome)) is None:
+            return None
+        return pq.read_table(self._final(RESULTS), columns=["pair"], filters=named)["pair"].unique().to_pylist()
 
     def parts(self, kind: str) -> list[Path]:
         return sorted((self.path / kind).glob(PARTS))
@@ -75,11 +84,6 @@ class ResultsFolder:
     @cached_property
     def _parents(self) -> list[str]:
         return sorted({os.path.dirname(file) + os.sep for file in self.settings["file_states"]}, reverse=True)
-
-    def _gathered(self, files: list[Path], filters: Any) -> pd.DataFrame:
-        self._final(RESULTS)
-        tables = [plain(pq.read_table(file, filters=filters)) for file in files]
-        return pa.concat_tables(tables, promote_options="permissive").to_pandas() if tables else pd.DataFrame()
 
     def _final(self, name: str) -> Path:
         if not self.finished:

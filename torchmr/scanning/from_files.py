@@ -1,5 +1,6 @@
 """A scan of GWAS files. Each exposure is clumped once, and each outcome is read once for all their instruments."""
 
+import errno
 import math
 import os
 from collections.abc import Iterator
@@ -32,10 +33,11 @@ from torchmr.scanning.analysis import Analysis
 from torchmr.scanning.folder import part_name
 from torchmr.scanning.source import Source, dropped_counts
 from torchmr.scanning.store import Piece, about
-from torchmr.scanning.studies import Study
+from torchmr.scanning.studies import SCALES, Study
 
 MOST_PAIRS = 100_000_000
 TYPICAL_VARIANTS = 100
+PASSING = (errno.ESTALE, errno.ETIMEDOUT, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 Record = dict[str, Any]  # what is known of one input
 
 
@@ -81,7 +83,7 @@ class FileSource(Source):
     def preview(self) -> pd.DataFrame:
         def checked(role: str, study: Study) -> Record:
             record = _record(role, study)
-            with _recording([record]):
+            with _recording([record], {}):
                 record["format"] = str(reader.Source(Path(study.file), study.columns, study.trait).layout)
             return record
 
@@ -101,14 +103,16 @@ class FileSource(Source):
             status, reason = None, next((each["error"] for each in first + second if each["error"]), None)
             if reason := reason or parts[outcome]["troubles"].get(str(exposure)):
                 status, reason = Status.INPUT_ERROR.label, self.store.without_folders(reason)
-            elif any(a["sha256"] == b["sha256"] and a["study"] == b["study"] for a in first for b in second):
+            elif _same_study(first, second):
                 status = Status.SAME_STUDY.label
             elif not first[0]["candidates"]:
                 reason = f"The exposure has no variant with a p up to {self.given['p']:g}."
-            scales = {each["scale"] for each in second}
             names = self._name(self.exposures[exposure]), self._name(self.outcomes[outcome])
-            rows.append((*names, scales.pop() if len(scales) == 1 else None, status, reason))
+            rows.append((*names, _scale(second), status, reason))
         return pd.DataFrame(rows, columns=["exposure", "outcome", "outcome_scale", "status", "reason"])
+
+    def rows(self, pairs: np.ndarray) -> np.ndarray:
+        return np.bincount(self._exposure_column.codes, minlength=len(self.exposures))[pairs % len(self.exposures)]
 
     def background(self, pairs: np.ndarray) -> pd.DataFrame | None:
         if self._random is None:
@@ -194,12 +198,14 @@ class FileSource(Source):
         """An exposure's chosen variants, and then those variants in any exposures that are selected with it."""
         unit, names, given = self.exposures[number], self._exposure_names(), self.given
         tables = whole = [self._nothing] * len(unit)
-        with _recording(records):
+        with _recording(records, self.store.settings["file_states"]):
             read = [self._read(study, own, self._significant) for study, own in zip(unit, records, strict=True)]
             sources = [narrowed(gwas, parse_region(study.region)) for gwas, study in zip(read, unit, strict=True)]
             chosen, linked = choose(sources, self.panel, given["p"], given["r2"], given["kb"], given["missing"])
             records[0] |= {"candidates": len(chosen) + linked, "in_ld": linked}
-            found = [chosen]
+            # Counted once, since a thin panel can lack thousands, which every pair would otherwise repeat.
+            records[0]["dropped"] = dropped_counts(chosen)["dropped"]
+            found = [chosen := chosen[chosen["dropped"].isna()].reset_index(drop=True)]
             if self.joint:
                 wanted = Wanted.rows_of(chosen)
                 found = [completed(self._read(s, own, wanted), "", ()) for s, own in zip(unit, records, strict=True)]
@@ -237,7 +243,7 @@ class FileSource(Source):
             [_record("outcome", s) for s in unit],
         )
         studies, table, troubles = dict.fromkeys(names, self._nothing), None, dict[int, str]()
-        with _recording(records):
+        with _recording(records, self.store.settings["file_states"]):
             found = {
                 name: self._read(study, own, wanted) for name, study, own in zip(names, unit, records, strict=True)
             }
@@ -254,7 +260,26 @@ class FileSource(Source):
         table.insert(2, "outcome", pd.Series(self._name(unit), table.index, "category"))
         exposures = pd.unique(numbers).tolist() if troubles else []
         failed = {int(exposures[group]): text for group, text in troubles.items()}
+        same = [number for number, own in enumerate(self._selection.records) if _same_study(own, records)]
+        for reason, ruled_out in (
+            ("the studies cannot be matched", list(failed)),
+            ("the outcome is the same study", same),
+        ):
+            if ruled_out:
+                table["dropped"] = (
+                    table["dropped"].cat.add_categories([reason]).mask(np.isin(numbers, ruled_out), reason)
+                )
+        table["scale_outcome"] = pd.Categorical([_scale(records)], pd.Index(SCALES)).repeat(len(table))
         return Piece(table, {"inputs": records, "troubles": failed, **dropped_counts(table)})
+
+
+def _same_study(first: list[Record], second: list[Record]) -> bool:
+    return any(a["sha256"] and a["sha256"] == b["sha256"] and a["study"] == b["study"] for a in first for b in second)
+
+
+def _scale(records: list[Record]) -> str | None:
+    scales = {record["scale"] for record in records}
+    return scales.pop() if len(scales) == 1 else None
 
 
 def _record(role: str, study: Study) -> Record:
@@ -263,15 +288,22 @@ def _record(role: str, study: Study) -> Record:
 
 
 @contextmanager
-def _recording(records: list[Record]) -> Iterator[None]:
-    """Keep cautions and any failure with the inputs. A full disk or a lack of memory is not their fault."""
+def _recording(records: list[Record], states: dict[str, Any]) -> Iterator[None]:
+    """Keep cautions and any failure with the inputs. Trouble with the machine stops the run, which can resume."""
     notes: list[str] = []
     try:
         with collecting(notes):
             yield
     except Exception as error:
-        if isinstance(error, OSError | MemoryError) and not isinstance(error, FileNotFoundError):
+        unread, cause = next((record for record in records if not record["sha256"]), records[0]), error.__context__
+        if isinstance(error, FileNotFoundError):
+            if states.get(unread["file"]) and not os.path.exists(unread["file"]):  # a lost mount, say
+                raise
+        elif (
+            isinstance(error, OSError | MemoryError)
+            or isinstance(cause, MemoryError)
+            or getattr(cause, "errno", 0) in PASSING
+        ):
             raise
-        unread = next((record for record in records if not record["sha256"]), records[0])
         unread["error"] = str(error) if isinstance(error, ValueError | OSError) else f"{unread['file']}: {error!r}"
     records[0]["notes"] = list(dict.fromkeys(notes))

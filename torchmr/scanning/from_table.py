@@ -69,6 +69,9 @@ class TableSource(Source):
     def describe(self, pairs: np.ndarray) -> pd.DataFrame:
         return self._pairs.iloc[pairs].reset_index(drop=True).assign(status=None, reason=None)
 
+    def rows(self, pairs: np.ndarray) -> np.ndarray:
+        return self._pairs["rows"].to_numpy()[pairs]
+
     def background(self, pairs: np.ndarray) -> pd.DataFrame | None:
         if self.given["background"] is None:
             return None
@@ -95,6 +98,7 @@ class TableSource(Source):
             check_data(model, data if self.ld is None else data[:1].with_ld(self.ld))
         instruments = _tidy(table, data)
         pairs = pd.DataFrame({side: data.pair_names(side) for side in ("exposure", "outcome")})
+        pairs["rows"] = np.bincount(instruments["pair"])
         if isinstance(data, Traits):
             pairs["problem"] = data.problem_names()
         scales = instruments.get("scale_outcome", pd.Series(None, instruments.index, "category"))

@@ -1,4 +1,4 @@
-"""Join the tasks' rows into the results table, a task at a time, so that memory stays small."""
+"""Join the tasks' rows into the results table, a task at a time. Only the p-values are all held at once."""
 
 import json
 from collections import Counter
@@ -79,7 +79,7 @@ def _corrections(scan: Scan, files: dict[str, list[Path]]) -> tuple[dict[Path, n
         rows, tests = family == code, None
         if method in scan.analysis.tiers[FOLLOW]:
             # These pairs were picked for their small p-values, so all that could have been picked count as tests.
-            tests = rows.sum() * about(scan.store.work / "followed.parquet")["tested"] / len(scan.tier(FOLLOW))
+            tests = about(scan.store.work / "followed.parquet")["tested"] * max(1, rows.sum() / len(scan.tier(FOLLOW)))
         both[:, rows] = adjusted(p[rows], tests)
     counts: dict[str, dict[str, int]] = {}
     for (method, status), count in sorted(statuses.items()):

@@ -61,7 +61,7 @@ def _fit(scan: Scan, tasks: list[Task], reading: dict[int, Any], submit: Submit,
             bar.update(pairs)
 
     for task, pairs in left.items():
-        for part in set(scan.parts(task)) & set(reading):
+        for part in filter(reading.__contains__, scan.parts(scan.pairs(task))):
             reading[part].result()
         pending.append((submit(task), pairs))
         collect(wait=False)

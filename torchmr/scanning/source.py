@@ -42,6 +42,10 @@ class Source:
         """Each pair's `exposure`, `outcome` and `outcome_scale`, and any `status` and `reason` that rule it out."""
         raise NotImplementedError
 
+    def rows(self, pairs: np.ndarray) -> np.ndarray:
+        """Each pair's stored variants."""
+        raise NotImplementedError
+
     def background(self, pairs: np.ndarray) -> pd.DataFrame | None:
         """Random variants' effects, with their `pair`."""
         raise NotImplementedError

@@ -9,6 +9,7 @@ import os
 import platform
 import shutil
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 from datetime import UTC, datetime
@@ -80,6 +81,8 @@ class Store(ResultsFolder):
                     draft.write_text(json.dumps(settings, indent=1), encoding="utf-8")
             store = cls(path)
             store.check(analysis)
+            for file in set(states) ^ set(store.settings["file_states"]):  # such as a panel's
+                raise ValueError(f"{file} has come or gone since the analysis in {path} began. {ELSEWHERE}")
             for folder in (store.work, path / INSTRUMENTS, path / VARIANTS) if not store.finished else ():
                 folder.mkdir(exist_ok=True)
         return store
@@ -87,19 +90,21 @@ class Store(ResultsFolder):
     def check(self, analysis: dict[str, Any]) -> None:
         if change := _difference(self.settings["analysis"], json.loads(json.dumps(analysis)), ""):
             raise ValueError(f"{self.path} already holds an analysis with other settings: {change}. {ELSEWHERE}")
-        if not self.finished and (version := self.settings["software"]["torchmr"]) != __version__:
-            raise ValueError(f"{self.path} was started with torchmr {version}. Finish it with that. {ELSEWHERE}")
+        if (version := self.settings["software"]["torchmr"]) != __version__:
+            raise ValueError(f"{self.path} was made with torchmr {version}, whose numbers may differ. {ELSEWHERE}")
 
     def check_files(self, inputs: Callable[[], list[dict[str, Any]]]) -> None:
         """A file that looks different is judged by its checksum, or if it has not been read yet, by size and date."""
         then = self.settings["file_states"]
         changed = {file: now for file in then if (now := state(file)) != then[file]}
-        sums = {each["file"]: each.get("sha256") for each in inputs()} if changed else {}
+        sums: dict[str, set[Any]] = defaultdict(set)
+        for record in inputs() if changed else ():
+            sums[record["file"]] |= {record.get("sha256")} - {None}
         for file, now in changed.items():
             if not (
                 now
                 and then[file]
-                and (checksum(Path(file)) == sums[file] if sums.get(file) else now[:2] == then[file][:2])
+                and (sums[file] == {checksum(Path(file))} if sums[file] else now[:2] == then[file][:2])
             ):
                 raise ValueError(f"{file} has changed since the analysis in {self.path} began. {ELSEWHERE}")
 

@@ -22,6 +22,7 @@ log = logging.getLogger("torchmr")
 File = str | os.PathLike[str]
 Studies = File | Iterable[File] | Mapping[str, File] | pd.DataFrame
 
+SCALES = ("log_odds", "linear", "standardised")
 SUFFIX = r"(?i)(\.(b?gz|[ct]sv|txt|parquet|pq|vcf|fastgwa|regenie|ma|sumstats|h))+$"
 SPELLINGS = {
     "file": ("file", "path", "filename"),
@@ -51,7 +52,7 @@ class Study:
             between(f"n of {self.name}", self.n, 1, np.inf)
         if self.case_fraction is not None:
             between(f"case_fraction of {self.name}", self.case_fraction, 0, 1)
-        one_of(f"scale of {self.name}", self.scale, None, "log_odds", "linear", "standardised")
+        one_of(f"scale of {self.name}", self.scale, None, *SCALES)
         parse_region(self.region)
 
 

@@ -22,7 +22,7 @@ from torchmr.data.table import Table
 from torchmr.inference.execution import Plan, without_bars
 from torchmr.methods.diagnostics import overview
 from torchmr.methods.registry import fit_each
-from torchmr.scanning.analysis import FIT, FOLLOW, Analysis, takes_background
+from torchmr.scanning.analysis import FIT, Analysis, takes_background
 from torchmr.scanning.folder import INSTRUMENTS, VARIANTS, part_name
 from torchmr.scanning.from_files import FileSource
 from torchmr.scanning.from_table import TableSource
@@ -87,8 +87,8 @@ class Scan:
         size = self.settings["task_size"][task.stage]
         return np.asarray(self.tier(task.stage)[task.number * size :][:size])
 
-    def parts(self, task: Task) -> list[int]:
-        return np.unique(self.pairs(task) // self.settings["pairs_per_part"]).tolist()
+    def parts(self, pairs: np.ndarray) -> list[int]:
+        return np.unique(pairs // self.settings["pairs_per_part"]).tolist()
 
     def output(self, task: Task) -> Path:
         return self.store.work / part_name(task.number, task.stage)
@@ -128,20 +128,29 @@ class Scan:
         return pq.read_table(self.store.once(self.store.work / "followed.parquet", choose))["pair"].to_numpy()
 
     def _fit(self, task: Task) -> Piece:
-        models, pairs = self.analysis.tiers[task.stage], self.pairs(task)
-        described = self.source.describe(pairs)
+        # Tasks were sized before the instruments were known, and these may be far more than usual.
+        pairs = self.pairs(task)
+        runs = self.source.rows(pairs).cumsum() // (GPU_FACTOR * MOST_ROWS)
+        tables, variants, devices = zip(
+            *(self._fit_pairs(task.stage, pairs[runs == run]) for run in np.unique(runs)), strict=True
+        )
+        if any(each is not None for each in variants):
+            self.store.write(self.store.path / VARIANTS / self.output(task).name, Piece(pd.concat(variants), {}))
+        return Piece(pd.concat(tables), {"device": devices[0]})
+
+    def _fit_pairs(self, stage: str, pairs: np.ndarray) -> tuple[pd.DataFrame, pd.DataFrame | None, str]:
+        models, described = self.analysis.tiers[stage], self.source.describe(pairs)
         named = self.source.ld is not None or not all(model.broadcasts for model in models.values())
-        data = self._data(task, pairs, pairs[described["status"].notna().to_numpy()], named)
+        data = self._data(pairs, pairs[described["status"].isna().to_numpy()], named)
         random = self.source.background(pairs) if takes_background([*models.values()]) else None
         inputs = {} if random is None else {"background": data.like(_numbered(random, pairs))}
         # The whole tier repays a GPU's start or a compilation, though one task might not.
-        work = len(self.tier(task.stage)) * self.settings["variants"] * sum(model.fits for model in models.values())
+        work = len(self.tier(stage)) * self.settings["variants"] * sum(model.fits for model in models.values())
         with _fitting, without_bars():
             plan = Plan.make(self.running.device, work)
             options = {"seed": self.analysis.seed, "device": plan.device, "compile": plan.compiled}
             results = fit_each(data, models, brief=False, **options, **inputs)
             checks = overview(data, plan.device) if isinstance(data, Pairs) else pd.DataFrame()
-        self._keep_variants(task, results, described.set_index(pairs))
         table, places = table_and_pairs(results)
         rows = described.take(places).reset_index(drop=True)
         if "problem" in table:
@@ -153,11 +162,15 @@ class Scan:
         table["status"] = table["status"].mask(rows["status"].notna(), rows["status"])
         added = {name: values.to_numpy()[places] for name, values in checks.items()}
         added |= {name: rows[name].astype("string") for name in ("outcome_scale", "reason")} | {"pair": pairs[places]}
-        return Piece(pd.concat([table, pd.DataFrame(added)], axis=1), {"device": _device_name(plan.device)})
+        return (
+            pd.concat([table, pd.DataFrame(added)], axis=1),
+            _variants(results, described.set_index(pairs)),
+            _device_name(plan.device),
+        )
 
-    def _data(self, task: Task, pairs: np.ndarray, failed: np.ndarray, named: bool) -> Batch:
+    def _data(self, pairs: np.ndarray, usable: np.ndarray, named: bool) -> Batch:
         tables = []
-        for part in self.parts(task):
+        for part in self.parts(pairs):
             file = self.source.part(part)
             names = [
                 name
@@ -167,21 +180,21 @@ class Scan:
             tables.append(
                 pq.read_table(file, columns=names, filters=[("pair", ">=", pairs[0]), ("pair", "<=", pairs[-1])])
             )
-            if len(failed) or task.stage == FOLLOW:
-                tables[-1] = tables[-1].filter(np.isin(tables[-1]["pair"].to_numpy(), np.setdiff1d(pairs, failed)))
+            if len(usable) <= pairs[-1] - pairs[0]:
+                tables[-1] = tables[-1].filter(np.isin(tables[-1]["pair"].to_numpy(), usable))
         data = self.analysis.data(_numbered(pa.concat_tables(tables).to_pandas(), pairs))
         assert data.rows is not None
         data.rows = replace(data.rows, dropped=data.rows.dropped - 1)
         return data if self.source.ld is None else data.with_ld(self.source.ld)
 
-    def _keep_variants(self, task: Task, results: dict[str, Result], described: pd.DataFrame) -> None:
-        frames = {label: result.to_variant_frame() for label, result in results.items() if result.per_variant}
-        if frames:
-            table = pd.concat(frames, names=["method"]).reset_index("method").reset_index(drop=True)
-            table.insert(0, "pair", table["exposure"].astype("int64"))
-            for side in ("exposure", "outcome"):
-                table[side] = described[side].loc[table["pair"]].to_numpy()
-            self.store.write(self.store.path / VARIANTS / self.output(task).name, Piece(table, {}))
+
+def _variants(results: dict[str, Result], described: pd.DataFrame) -> pd.DataFrame | None:
+    frames = {label: result.to_variant_frame() for label, result in results.items() if result.per_variant}
+    if not frames:
+        return None
+    table = pd.concat(frames, names=["method"]).reset_index("method").reset_index(drop=True)
+    table.insert(0, "pair", table["exposure"].astype("int64"))
+    return table.assign(**{side: described[side].loc[table["pair"]].to_numpy() for side in ("exposure", "outcome")})
 
 
 def _numbered(rows: pd.DataFrame, pairs: np.ndarray) -> Table:

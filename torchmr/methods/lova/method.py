@@ -78,7 +78,12 @@ class LOVA(Method):
         self.n_boot, self.n_perm = replicates("n_boot", n_boot), replicates("n_perm", n_perm, 1)
 
     def forward(self, data: Batch | Cohort, **arguments: Any) -> Result:
+        self.check_weights(arguments.get("weights"))
         return super().forward(_summarised(data), **arguments)
+
+    def check_weights(self, weights: Any) -> None:
+        if weights is not None and self.variance == "latent":
+            raise ValueError("variance='latent' takes its standard errors from the sample sizes, so it has no weights.")
 
     def min_snps(self, data: Batch) -> int:
         return LEAST_VALID
@@ -219,6 +224,7 @@ class LOVALikelihood(Likelihood):
         return self.raw_slope * self.unit
 
     def forward(self, data: Batch | Cohort, weights: Any = None) -> Tensor:
+        self.method.check_weights(weights)
         return super().forward(_summarised(data), weights)
 
     def log_likelihood(self, block: Block) -> Tensor:

@@ -28,7 +28,7 @@ from torchmr.methods.pcmr.bootstrap import Refits, bootstrap
 from torchmr.methods.pcmr.fitting import Fitted, Fitter
 from torchmr.methods.pcmr.likelihood import PCMRLikelihood
 from torchmr.methods.pcmr.mixture import Mixture
-from torchmr.methods.pcmr.pleiotropy import fit_degrees, null_separations
+from torchmr.methods.pcmr.pleiotropy import Direct, fit_degrees, null_separations
 from torchmr.methods.pcmr.sample import Sample
 
 
@@ -181,7 +181,7 @@ class PCMR(Method):
         if not self.null_sets:
             missing = torch.full_like(fitted.value, math.nan)
             return missing, missing, torch.zeros_like(fitted.converged)
-        noise = fitted.theta[self.mixture.direct] if background is None else background
+        noise = Direct.of(self.mixture, fitted, sample) if background is None else background
         null, failed = null_separations(
             fitter, sample, single.theta[0], noise, draws.fork("null"), self.null_sets, self.n_null_boot
         )

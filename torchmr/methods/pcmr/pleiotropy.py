@@ -1,6 +1,7 @@
 """The pleiotropy test: is D larger than in data with one slope?"""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,21 +12,55 @@ from torchmr.inference.resample import replicate
 from torchmr.inference.tails import chi2_log_p
 from torchmr.methods.pcmr.background import Background
 from torchmr.methods.pcmr.bootstrap import bootstrap
-from torchmr.methods.pcmr.fitting import Fitter
+from torchmr.methods.pcmr.fitting import Fitted, Fitter
+from torchmr.methods.pcmr.mixture import Mixture
 from torchmr.methods.pcmr.sample import Sample
 
 # The search for c. A parabola through the best three points is right to about 0.1%.
 DF_RANGE, DF_POINTS = (0.01, 10.0), 128
 DF_RESAMPLES = 200
+# The search for the direct effects, whose variances are in units of the typical sy².
+SHARES, VARIANCES = (0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.5, 0.75, 1.0), tuple(0.1 * 1.7**step for step in range(24))
+
+
+class Direct(NamedTuple):
+    """The share of each pair's variants that have a direct effect, and its variance."""
+
+    share: Tensor
+    variance: Tensor
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, mixture: Mixture, fitted: Fitted, sample: Sample) -> "Direct":
+        """The likeliest, given the fitted clusters.
+
+        The model's own share is fixed at a half, which turns a few large direct effects into many small ones. Null
+        data made so have no outliers to split the clusters, and the test then rejects too often.
+        """
+        (x, y, vx, vy, overlap, count), theta = sample.variants, fitted.theta[..., None]
+        slopes, spread = theta[: mixture.clusters], theta[mixture.clusters : mixture.direct] if mixture.random else 0
+        squares = (y - slopes * x - (theta[mixture.direct + 1] if mixture.intercept else 0)).square()
+        noise, shares = vy + slopes * (slopes * vx + 2 * overlap) + spread * x.square(), x.new_tensor(SHARES)
+
+        def density(variance: Tensor) -> Tensor:
+            return ((-squares / variance / 2).exp() * variance.rsqrt()).sum(0) + 1e-300
+
+        plain = density(noise)
+        values = [
+            (torch.lerp(plain, density(noise + variance), shares[:, None, None]).log() * count).sum(2)
+            for variance in VARIANCES
+        ]
+        best = torch.cat(values).T.argmax(1)
+        return cls(shares[best % len(SHARES)], x.new_tensor(VARIANCES)[best // len(SHARES)])
 
 
 @torch.no_grad()
 def null_separations(
-    fitter: Fitter, sample: Sample, slope: Tensor, noise: Background | Tensor, draws: Draws, sets: int, times: int
+    fitter: Fitter, sample: Sample, slope: Tensor, noise: Background | Direct, draws: Draws, sets: int, times: int
 ) -> tuple[Tensor, ...]:
     """D in `sets` data sets whose only slope is `slope`, and the share of refits that failed: [pair, set].
 
-    Outcome noise comes from the background, or else from the model with `noise` as its σ².
+    Outcome noise comes from the background, or else is the data's own with `Direct` effects.
     """
     width = sample.x.shape[1]
 
@@ -35,7 +70,7 @@ def null_separations(
             picks = noise.first[source, None] + draws.fork("variant").integers(noise.size[source], width)
             y, sy = (values[picks] / part.unit_y[:, None] for values in (noise.y, noise.sy))
         else:
-            direct = noise[source, None] * (draws.fork("state").uniform(width) < 0.5)
+            direct = noise.variance[source, None] * (draws.fork("state").uniform(width) < noise.share[source, None])
             y, sy = (part.sy.square() + direct).sqrt() * draws.fork("outcome").normal(width), part.sy
         x = part.x + part.sx * draws.fork("exposure").normal(width)
         null = part.with_outcome(slope[source, None] * x + y, sy)

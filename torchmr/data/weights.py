@@ -1,0 +1,42 @@
+"""Making some variants count for more than others, in a way that gradients pass through."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchmr.data.arrays import as_tensor, eager
+from torchmr.data.batch import Batch
+
+
+def weighted(data: Batch, weights: Any) -> Batch:
+    """The data with each variant's outcome variance divided by its weight [..., snp]. 0 or NaN leaves it out."""
+    if weights is None:
+        return data
+    if not isinstance(data, Batch):
+        raise TypeError(f"weights need summary statistics, not {type(data).__name__}.")
+    weights, shape = as_tensor("weights", weights, data.device).double(), (*data.batch_shape, data.lengths["snp"])
+    fits = all(own in (1, whole) for own, whole in zip(weights.shape[::-1], shape[::-1], strict=False))
+    if not (fits and weights.shape[-1:] == shape[-1:] and weights.ndim <= len(shape)):
+        raise ValueError(
+            f"weights has the shape {list(weights.shape)}, which does not fit the variants' {list(shape)}."
+        )
+    if eager(weights) and ((weights < 0) | weights.isinf()).any():
+        raise ValueError("weights cannot be negative or infinite. Try softplus or sigmoid.")
+    name, kept = "se_outcome" if "se_outcome" in data.AXES else "se", (weights > 0) & weights.isfinite()
+    factor, se = torch.where(kept, weights, 1.0).rsqrt(), data.padded()[name]
+    if len(data.AXES[name]) > 1:
+        factor, kept = factor[..., None], kept[..., None]
+    if name == "se":
+        factor = torch.nn.functional.pad(factor, (data.lengths["trait"] - 1, 0), value=1.0)
+    # A missing error is set aside first, since NaN times a gradient of 0 would still be NaN.
+    kept = kept & se.isfinite()
+    return data.with_column(name, torch.where(kept, torch.where(kept, se, 1.0) * factor, math.nan))
+
+
+def counted(data: Batch, counts: Tensor) -> Batch:
+    """The data with each variant counting this many times, for the methods that read `Block.counts`."""
+    other = data.with_column("count", counts)
+    vars(other)["AXES"] = {**data.AXES, "count": ("snp",)}
+    return other
