@@ -11,6 +11,8 @@ import torch
 from benchmarks import bayes, classical, everywhere, files, lova, pcmr, scan  # noqa: F401
 from benchmarks.harness import WORKLOADS, Line
 
+ON_REQUEST = ("minute",)  # which takes a quarter of an hour
+
 parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
 parser.add_argument("names", nargs="*", help=f"workloads, or their beginnings: {', '.join(WORKLOADS)}")
 parser.add_argument("--device", default="cpu")
@@ -33,6 +35,7 @@ if arguments.child:
 
 wanted = tuple(arguments.names or [""])
 chosen = [name for name, (_, devices, _) in WORKLOADS.items() if device.type in devices and name.startswith(wanted)]
+chosen = [name for name in chosen if arguments.names or name not in ON_REQUEST]
 if not chosen:
     parser.error(f"no such workload for {device.type}")
 hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{os.cpu_count()} CPU cores"

@@ -15,6 +15,10 @@ SHARES = {"a": 0.0, "b": 1.0}
 NAMES = [name for name in mr.METHODS if name != "tsls"]
 # What is left of a method for training: its point estimate.
 POINT = {"n_boot": 0, "n_perm": 0, "inference": "laplace"}
+HEADING = (
+    "| Method | One pair of 3 | of 70 | of 5,000 | Batch | Null | Weak | Pleiotropic | Ragged | `mr.fit` | Scan "
+    "| `torchmr fit` | Forward | Backward |\n" + "| --- " * 14 + "|"
+)
 FIRST_FIT = """
 import sys, time, torch
 started = time.perf_counter()
@@ -105,6 +109,7 @@ def row(name: str, device: torch.device, folder: Path) -> list[str]:
 
 @workload("cpu", memory=None)
 def everywhere(device: torch.device) -> Iterator[Line]:
+    print(HEADING)
     with tempfile.TemporaryDirectory() as folder:
         for name in NAMES:
             print("| " + " | ".join(row(name, device, Path(folder))) + " |", flush=True)

@@ -162,6 +162,12 @@ def test_a_manifest_and_a_toml_file(files, scanned, tmp_path, monkeypatch):
     close([row.estimate, row.se, row.steiger_pvalue], [wanted.estimate, wanted.se_fixed, wanted.steiger_pvalue])
 
 
+def test_a_sample_size_with_a_thousands_point_is_refused(files, tmp_path):
+    (tmp_path / "list.csv").write_text("role;file;n\nboth;a.tsv;120.000\n")
+    with pytest.raises(ValueError, match="ambiguous"):
+        mr.scan(manifest=tmp_path / "list.csv", ld=files.panel, out=tmp_path / "o")
+
+
 def test_globs_and_names_from_folders(files, tmp_path):
     for name, path in zip("ab", files.exposures, strict=False):
         (tmp_path / name).mkdir()

@@ -119,6 +119,9 @@ def _manifest(table: Table, base: Path) -> Iterator[tuple[int, Study]]:
         return [None if pd.isna(text) or text.lower() in missing else text for text in table.texts(name)]
 
     cells = {option: texts(name, ("",) if option == "name" else MISSING) for option, name in found.items() if name}
+    if found["n"] and table.cells(found["n"]).dtype.kind not in "fiu":
+        for row in np.flatnonzero(table.texts(found["n"]).str.fullmatch(r"\d{1,3}\.\d{3}", na=False)).tolist():
+            raise table.error(found["n"], row, "is ambiguous: its point could mark decimals or thousands. Remove it.")
     for option in {"n", "case_fraction"} & set(cells):
         values = table.numbers(found[option], whole=option == "n")
         cells[option] = [None if np.isnan(value) else value for value in values.tolist()]
