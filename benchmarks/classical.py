@@ -86,6 +86,7 @@ def peers_classical(device: torch.device) -> Iterator[Line]:
     import pytwosamplemr as peer
 
     pairs = mr.simulate.lova(200).data
+    first = pairs[:1]
     one = peer.mr_input(*(getattr(pairs, name)[0].numpy() for name in list(pairs.AXES)[:4]))
     for method, call in (
         ("ivw", lambda: peer.mr_ivw(one)),
@@ -97,7 +98,7 @@ def peers_classical(device: torch.device) -> Iterator[Line]:
         ("cml", lambda: peer.mr_cml(one, n=50_000, dp=False)),
     ):
         model = mr.METHODS[method]()
-        theirs, alone = seconds(call), seconds(lambda model=model: model(pairs[:1]))
+        theirs, alone = seconds(call, 9), seconds(lambda model=model: model(first), 9)
         batch = once(lambda model=model: model(pairs))[0] / 200
         note = f"torchmr: {1e3 * alone:.3g} ms alone, {1e3 * batch:.3g} ms/pair in a batch of 200"
         yield Line(f"pytwosamplemr, {method}, 100 variants", 1e3 * theirs, "ms/pair", note=note)

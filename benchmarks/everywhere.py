@@ -59,6 +59,7 @@ def data(name: str, pairs: int, snps: int, kind: str = "usual", device: str | to
 def batch_for(name: str, model: mr.Method, duration: float, device: torch.device) -> int:
     """How many pairs of 70 variants take about so many seconds, up to a million."""
     count = 2
+    model(data(name, 1, 70, device=device))  # which imports what it needs
     while (
         wall := once(lambda count=count: model(data(name, count, 70, device=device), brief=True))[0]
     ) < 0.25 and count < 10**5:

@@ -216,6 +216,13 @@ def test_a_machine_without_a_compiler_still_works(tmp_path):
     assert "torch.compile failed" in log
 
 
+def test_the_t_tail_of_a_large_batch(device):
+    from torchmr.inference.tails import t_log_p
+
+    t, df = torch.linspace(-9, 9, 301, dtype=torch.float64)[:, None], torch.arange(1, 201, dtype=torch.float64)
+    close(t_log_p(t.to(device), df.to(device)), math.log(2) + stats.t.logsf(t.abs().numpy(), df.numpy()), atol=1e-10)
+
+
 def test_the_t_tail_that_a_gpu_uses_agrees_with_scipy(device):
     from torchmr.inference.tails import _t_by_fraction
 

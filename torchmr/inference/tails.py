@@ -3,15 +3,17 @@
 import inspect
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 Z_95 = 1.959963984540054  # half the width of a 95% normal interval
 UNDERFLOW = 1e-280
-FRACTION_TERMS = 40
+FRACTION_TERMS, FAR_TERMS = 40, 12  # where a probability underflows, a continued fraction settles within ten
 COPIED_UP_TO = 50_000  # values; for more, SciPy on the host is slower than a fraction on the GPU
 
 
@@ -52,7 +54,7 @@ def chi2_log_p(statistic: Tensor, df: Tensor) -> Tensor:
         a, x = a[far], x[far]
         # Legendre's continued fraction for the upper incomplete gamma function.
         fraction = torch.zeros_like(x)
-        for n in range(FRACTION_TERMS, 0, -1):
+        for n in range(FAR_TERMS, 0, -1):
             fraction = n * (a - n) / (x + 2 * n + 1 - a + fraction)
         value = a * x.log() - x - a.lgamma() - (x + 1 - a + fraction).log()
         log_p[far] = value.masked_fill(x.isinf(), -math.inf)
@@ -66,7 +68,14 @@ def t_log_p(t: Tensor, df: Tensor) -> Tensor:
         return _t_by_fraction(t.abs(), df)
     from scipy.special import stdtr
 
-    p = 2 * torch.as_tensor(stdtr(df.cpu().numpy(), -t.abs().cpu().numpy()), device=t.device)
+    degrees, below = df.cpu().numpy(), -t.abs().cpu().numpy()
+    if t.numel() > COPIED_UP_TO:  # SciPy uses one core
+        with ThreadPoolExecutor(2) as pool:
+            runs = (np.array_split(values.ravel(), 2) for values in (degrees, below))
+            lower = np.concatenate(list(pool.map(stdtr, *runs))).reshape(t.shape)
+    else:
+        lower = stdtr(degrees, below)
+    p = 2 * torch.as_tensor(lower, device=t.device)
     log_p, far = p.log(), p < UNDERFLOW
     if far.any():
         log_p[far] = _t_by_fraction(t[far].abs(), df[far])
@@ -92,5 +101,6 @@ def t_95(df: Tensor) -> Tensor:
     """Half the width of a 95% t interval, for whole degrees of freedom."""
     from scipy.special import stdtrit
 
-    distinct, places = df.long().clamp(min=1).unique(return_inverse=True)
-    return torch.as_tensor(stdtrit(distinct.cpu().numpy(), 0.975), device=df.device)[places]
+    whole = df.long().clamp(min=1)
+    low, high = map(int, whole.aminmax()) if whole.numel() else (1, 0)
+    return torch.as_tensor(stdtrit(range(low, high + 1), 0.975), dtype=torch.float64, device=df.device)[whole - low]
