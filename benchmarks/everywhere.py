@@ -117,7 +117,7 @@ def everywhere(device: torch.device) -> Iterator[Line]:
     yield from ()
 
 
-@workload("cpu", memory=None)  # a million pairs' inputs take 2 to 3 GB
+@workload("cpu", memory=None)  # making a million problems takes over 10 GB
 def minute(device: torch.device) -> Iterator[Line]:
     for name in NAMES:
         model = mr.METHODS[name]()

@@ -140,16 +140,34 @@ def render(results: Mapping[str, Result], form: Callable[..., str] = as_text, ma
 def table_and_pairs(results: Mapping[str, Result]) -> tuple[pd.DataFrame, np.ndarray]:
     """The table, and each row's pair."""
     frames = [result._frame(label) for label, result in results.items()]
-    table = pd.concat(frames, ignore_index=True) if len(frames) > 1 else frames[0]
     pairs, terms = next(iter(results.values())).n_snps.numel(), [len(result.terms) for result in results.values()]
-    starts = np.cumsum([0, *terms]) * pairs
-    rows = np.hstack([start + np.arange(pairs * n).reshape(pairs, n) for start, n in zip(starts, terms, strict=False)])
+    table = _interleaved(frames, pairs, terms) if len(frames) > 1 else frames[0]
     optional = [term in result.optional_terms for result in results.values() for term in result.terms]
-    kept = ~(np.isnan(table["estimate"].to_numpy()[rows]) & optional)
-    if len(frames) > 1 or not kept.all():
-        table = table.take(rows[kept]).reset_index(drop=True)
+    kept = ~(np.isnan(table["estimate"].to_numpy().reshape(pairs, sum(terms))) & optional)
+    if not kept.all():
+        table = table[kept.ravel()].reset_index(drop=True)
     table.attrs["settings"] = {label: dict(result.settings) for label, result in results.items()}
     return table, kept.nonzero()[0]
+
+
+def _interleaved(frames: list[pd.DataFrame], pairs: int, terms: list[int]) -> pd.DataFrame:
+    """Each pair's rows together. Numbers go straight to their places, instead of being joined and then reordered."""
+    edges = np.cumsum([0, *terms]).tolist()
+    others = {name for frame in frames for name, kind in frame.dtypes.items() if kind != np.float64}
+    rows = np.hstack(
+        [pairs * edge + np.arange(pairs * n).reshape(pairs, n) for edge, n in zip(edges, terms, strict=False)]
+    )
+    rest = pd.concat([frame[[name for name in frame if name in others]] for frame in frames], ignore_index=True)
+    columns: dict[Any, Any] = {}
+    for name in dict.fromkeys(name for frame in frames for name in frame):
+        if name in others:
+            columns[name] = rest[name].array.take(rows.ravel())
+            continue
+        values = np.empty((pairs, edges[-1]))
+        for frame, edge, n in zip(frames, edges, terms, strict=False):
+            values[:, edge : edge + n] = frame[name].to_numpy().reshape(pairs, n) if name in frame else np.nan
+        columns[name] = values.ravel()
+    return pd.DataFrame(columns, copy=False)
 
 
 def on_outcome(table: pd.DataFrame, pairs: Any) -> pd.Series:

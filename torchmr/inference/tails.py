@@ -3,10 +3,8 @@
 import inspect
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
@@ -68,14 +66,7 @@ def t_log_p(t: Tensor, df: Tensor) -> Tensor:
         return _t_by_fraction(t.abs(), df)
     from scipy.special import stdtr
 
-    degrees, below = df.cpu().numpy(), -t.abs().cpu().numpy()
-    if t.numel() > COPIED_UP_TO:  # SciPy uses one core
-        with ThreadPoolExecutor(2) as pool:
-            runs = (np.array_split(values.ravel(), 2) for values in (degrees, below))
-            lower = np.concatenate(list(pool.map(stdtr, *runs))).reshape(t.shape)
-    else:
-        lower = stdtr(degrees, below)
-    p = 2 * torch.as_tensor(lower, device=t.device)
+    p = 2 * torch.as_tensor(stdtr(df.cpu().numpy(), -t.abs().cpu().numpy()), device=t.device)
     log_p, far = p.log(), p < UNDERFLOW
     if far.any():
         log_p[far] = _t_by_fraction(t[far].abs(), df[far])
