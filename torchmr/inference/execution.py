@@ -65,8 +65,7 @@ class Plan:
         if device.type == "cpu":
             # glibc returns freed memory to the system, and pays a page fault to use it again, until it has
             # seen one block this large freed. Without this line a first fit takes twice as long.
-            if not torch.compiler.is_compiling():
-                torch.empty(2**25 - 2**13, dtype=torch.uint8, device=device)
+            torch.empty(2**25 - 2**13, dtype=torch.uint8, device=device)
             return cls(device, CPU_CACHE, CPU_MEMORY, compiled)
         free, total = torch.cuda.mem_get_info(device)
         free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -42,8 +42,14 @@ def run(
         for name in set(inputs) - set(method.inputs):
             raise TypeError(f"{method.name} takes no {name!r} with its data. Options go to the constructor.")
     fits = sum(method.fits for method in methods)
-    plan = Plan.make(data.device if device is None else device, data.n_variants * fits, compile)
-    if methods[0].broadcasts and (torch.compiler.is_compiling() or data.size < plan.cache // 5):
+    traced = methods[0].broadcasts and torch.compiler.is_compiling() and device is None
+    # A traced call is not chunked, and could not ask a GPU about its memory.
+    plan = (
+        Plan(data.device, 0, 0)
+        if traced
+        else Plan.make(data.device if device is None else device, data.n_variants * fits, compile)
+    )
+    if traced or (methods[0].broadcasts and data.size < plan.cache // 5):
         # One block and no bar: the quickest way for a small job, and one that torch.compile can trace whole.
         return _fit(plan, methods, data, seed, brief, inputs, [data.block().clean(plan.device)])
     if not methods[0].broadcasts and data.transformed:
