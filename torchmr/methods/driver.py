@@ -51,7 +51,7 @@ def run(
     )
     if traced or (methods[0].broadcasts and data.size < plan.cache // 5):
         # One block and no bar: the quickest way for a small job, and one that torch.compile can trace whole.
-        return _fit(plan, methods, data, seed, brief, inputs, [data.block().clean(plan.device)])
+        return _fit(plan, methods, data, seed, brief, inputs, [data.block().clean(plan.device)], ordered=True)
     if not methods[0].broadcasts and data.transformed:
         raise RuntimeError(f"{methods[0].name} stops by its data, so torch.func cannot transform it. Use backward.")
     # Solvers stop by the data, so inside a compiled network they run as they are.
@@ -89,7 +89,7 @@ def _follow(
                 done += block.index.numel() * max(1, fits)
                 plan.reach(done)
 
-        return _fit(plan, methods, data, seed, brief, inputs, counted())
+        return _fit(plan, methods, data, seed, brief, inputs, counted(), ordered=False)
 
 
 def _fit(
@@ -100,9 +100,10 @@ def _fit(
     brief: bool,
     inputs: Mapping[str, Any],
     blocks: Iterable[Block],
+    ordered: bool,
 ) -> list[Result]:
+    """`ordered` says that the one block is the whole batch as it is, so nothing needs putting back in order."""
     job = Job(plan, seed, data, brief, together=tuple(methods), known={})
-    ordered = isinstance(blocks, list)  # the whole batch as it is
     runs = [_Run(method, replace(job, shared=method.prepare(data, plan, **inputs)), ordered) for method in methods]
     for block in blocks:
         job.known.clear()
