@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import optimize, stats
 
+import torchmr as mr
 from torchmr.inference import linalg, tails
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan, choose_device
@@ -20,6 +21,7 @@ from torchmr.inference.implicit import attach_gradient
 from torchmr.inference.objective import Objective, Problems
 from torchmr.inference.resample import mean_and_variance, quantiles, replicate
 from torchmr.inference.solve import solve
+from torchmr.methods.driver import make_plan
 
 PLAN = Plan.make(torch.device("cpu"))
 
@@ -175,10 +177,10 @@ def test_t_tail(df):
 
 
 def test_only_large_jobs_compile():
-    cpu = torch.device("cpu")
-    assert not Plan.make(cpu, 4000 * 231).compiled
-    assert Plan.make(cpu, 1000 * 4000 * 231).compiled
-    assert not Plan.make(cpu, 1e15, compile=False).compiled
+    assert not make_plan([mr.PCMR()], 231, "cpu", None).compiled
+    assert make_plan([mr.PCMR()], 1000 * 231, "cpu", None).compiled
+    assert not make_plan([mr.PCMR()], 10**12, "cpu", False).compiled
+    assert not make_plan([mr.WeightedMedian()], 1000 * 231, "cpu", None).compiled
 
 
 @pytest.mark.parametrize("name", ["tpu", "cuda:99", "cuda:x", "meta"])

@@ -23,9 +23,10 @@ def usable(beta: Any, se: Any) -> Any:
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
     """Σ a·b over variants. Across a grid this is a matrix product, and neither side is copied out."""
-    return (
-        torch.linalg.vecdot(a, b) if a.shape == b.shape and a.numel() < 20_000 else torch.einsum("...j,...j->...", a, b)
-    )
+    # A GPU is slow at a batch of one-row products, and a CPU at a product that is written out before its sum.
+    if a.shape == b.shape and (a.is_cuda or a.numel() < 20_000):
+        return torch.linalg.vecdot(a, b)
+    return torch.einsum("...j,...j->...", a, b)
 
 
 def size_groups(sizes: Tensor, budget: int, least: int = 1, power: int = 1) -> Iterator[tuple[Tensor, int]]:

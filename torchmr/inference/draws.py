@@ -13,11 +13,19 @@ import torch
 from jaxtyping import Bool, Float, Int64
 from torch import Tensor
 
+from torchmr.inference.operators import operator
 from torchmr.inference.ordering import order_rows
 
 # Written as signed numbers, since torch has little unsigned arithmetic. Products wrap around.
 STRIDE = 0x9E3779B97F4A7C15 - 2**64
 ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
+
+# Fused into a loop over the positions, this product's overflow would be undefined, and C++ compilers do exploit that.
+_counters = operator(
+    "counters(Tensor key, SymInt width) -> Tensor",
+    lambda key, width: torch.arange(1, width + 1, device=key.device) * STRIDE,
+    lambda key, width: key.new_empty(width),
+)
 
 
 def _top_bits(z: Tensor, dropped: int) -> Tensor:
@@ -57,8 +65,8 @@ class Draws:
 
     def uniform(self, width: int) -> Float[Tensor, "problem position"]:
         """Uniform on the open interval (0, 1). Asking for more extends each row."""
-        counter = torch.arange(1, width + 1, device=self.key.device) * STRIDE
-        return _top_bits(_mix(self.key[:, None] + counter), 12).double().add_(0.5).mul_(2.0**-52)
+        words = _mix(self.key[:, None] + _counters(self.key, width))
+        return _top_bits(words, 12).double().add_(0.5).mul_(2.0**-52)
 
     def normal(self, width: int) -> Float[Tensor, "problem position"]:
         return self.uniform(width).mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2))

@@ -1,17 +1,17 @@
 """Where and how work runs: the device, chunk sizes, compilation and the progress bar."""
 
-import functools
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-Kernel = Callable[..., tuple[Tensor, ...]]
+from torchmr.inference.fusion import Arguments, Kernel, run_fused
+from torchmr.inference.objective import Problems
 
 # Sizes count the elements of one [problem, snp] tensor. A kernel holds a few dozen such tensors.
 CPU_CACHE = 100_000  # enough for torch to use several threads, while the live tensors stay in L2 and L3
@@ -21,11 +21,8 @@ CUDA_BYTES_PER_ELEMENT = 260
 CUDA_FROM = 20_000_000  # variant-fits; below this, a CPU is done before CUDA has started
 LEAST_MEMORY = 20_000
 QUIET_SECONDS = 1
-# Variant-fits from which compiling saves more time than it takes, with nothing cached on disk.
-COMPILE_FROM = {"cpu": 120_000_000, "cuda": 600_000_000}
-# The compiler tunes a kernel to the first (problems, variants) it sees. A small shape would leave a CPU with
-# one thread. A wide one gives each GPU thread more sums than it has registers, and runs 60 times slower.
-BUILD_SHAPE = {"cpu": (2000, 128), "cuda": (512, 32)}
+# Below this, a solver's step takes a GPU less time than launching its kernels does.
+REPLAYED_UP_TO = {"cpu": 0, "cuda": 1_000_000}
 
 _hidden = ContextVar("hidden", default=False)
 
@@ -58,19 +55,18 @@ class Plan:
     bar: tqdm | None = None
 
     @classmethod
-    def make(cls, device: str | torch.device, work: float = 0, compile: bool | None = None) -> "Plan":
+    def make(cls, device: str | torch.device, work: float = 0) -> "Plan":
         """Plan `work` variant-fits (problems times variants) on a device."""
         device = choose_device(device, work)
-        compiled = work >= COMPILE_FROM[device.type] if compile is None else compile
         if device.type == "cpu":
             # glibc returns freed memory to the system, and pays a page fault to use it again, until it has
             # seen one block this large freed. Without this line a first fit takes twice as long.
             torch.empty(2**25 - 2**13, dtype=torch.uint8, device=device)
-            return cls(device, CPU_CACHE, CPU_MEMORY, compiled)
+            return cls(device, CPU_CACHE, CPU_MEMORY)
         free, total = torch.cuda.mem_get_info(device)
         free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         memory = (total >> (total // max(free, 1)).bit_length()) // CUDA_BYTES_PER_ELEMENT
-        return cls(device, min(CUDA_CACHE, memory // 8), memory, compiled)
+        return cls(device, min(CUDA_CACHE, memory // 8), memory)
 
     def after(self, error: Exception) -> "Plan | None":
         """The plan with chunks of half the size, if the error is a lack of memory that this could cure."""
@@ -94,59 +90,49 @@ class Plan:
         pieces = max(1, -(-count // rows))
         return [slice(count * i // pieces, count * (i + 1) // pieces) for i in range(pieces)]
 
+    def replay_from(self, problems: Problems) -> int:
+        """How few problems must be left for a solver to replay its step. See `loop.iterate`."""
+        return self.replayed_rows(problems.data) if problems.objective.never_waits else 0
+
+    def replayed_rows(self, data: Sequence[Tensor]) -> int:
+        return REPLAYED_UP_TO[self.device.type] // max(1, _row_size(data))
+
     def evaluate(
-        self, kernel: Kernel, theta: Tensor, data: Sequence[Tensor], rows: Tensor | None = None
+        self, kernel: Kernel, theta: Tensor, data: Sequence[Tensor], rows: Tensor | None = None, axis: int = -1
     ) -> tuple[Tensor, ...]:
         """Run `kernel(theta, *data)` on the ascending `rows` of the data, a cache's worth at a time.
 
-        `theta` and the outputs have the problem axis last, and the data have it first.
+        The problem axis is the last of `theta`, the first of the data, and `axis` of the outputs.
         """
-        return join([outputs for _, outputs in self._pieces(kernel, theta, data, rows, -1)], -1)
-
-    def transform(
-        self,
-        kernel: Kernel,
-        theta: Tensor,
-        data: Sequence[Tensor],
-        rows: Tensor | None = None,
-        into: Sequence[Tensor] = (),
-    ) -> Sequence[Tensor]:
-        """Like `evaluate`, for outputs shaped like the data. They can go `into` the tensors of a past call."""
-        for place, outputs in self._pieces(kernel, theta, data, rows, 0):
-            into = into or [output.new_empty(len(data[0]), *output.shape[1:]) for output in outputs]
-            for whole, output in zip(into, outputs, strict=True):
-                if isinstance(place, slice):
-                    whole[place] = output
-                else:
-                    whole.index_copy_(0, place, output)
-        return into
-
-    def _pieces(
-        self, kernel: Kernel, theta: Tensor, data: Sequence[Tensor], rows: Tensor | None, axis: int
-    ) -> Iterator[tuple[slice | Tensor, tuple[Tensor, ...]]]:
-        count, width = theta.shape[-1], max(column.shape[1:].numel() for column in data)
-        for run in self.chunks(count, width, cached=True):
-            if rows is None or count == len(data[0]):
-                yield run, self.call(kernel, [theta[..., run]], [column[run] for column in data], axis)
+        count, parts = theta.shape[-1], []
+        if self.compiled and rows is None:
+            rows = torch.arange(count, device=theta.device)  # so that one build serves both
+        for run in self.chunks(count, _row_size(data), cached=True):
+            if rows is not None and (self.compiled or count < len(data[0])):
+                parts.append(self.call(kernel, [theta[..., run]], data, rows=rows[run], axis=axis))
             else:
-                part = [column.index_select(0, rows[run]) for column in data]
-                yield rows[run], self.call(kernel, [theta[..., run]], part, axis)
+                parts.append(kernel(theta[..., run], *(column[run] for column in data)))
+        return join(parts, axis)
 
     def call(
-        self, kernel: Kernel, states: Sequence[Tensor], data: Sequence[Tensor] = (), axis: int = -1
+        self,
+        kernel: Kernel,
+        states: Sequence[Tensor],
+        data: Sequence[Any] = (),
+        noise: Sequence[Tensor] = (),
+        rows: Tensor | None = None,
+        axis: int = -1,
     ) -> tuple[Tensor, ...]:
-        """`kernel(*states, *data)`, compiled if the plan says so.
-
-        The problem axis is the last of the states, the first of the data, and `axis` of the outputs.
-        """
-        count = states[0].shape[-1]
-        if not self.compiled or count == 0:
-            return kernel(*states, *data)
-        compiled = _compiled(kernel, self.device)
-        if count > 1:
-            return compiled(states, data)
-        # An axis of 1 would be built apart, for the sake of one straggler.
-        return tuple(output.narrow(axis, 0, 1) for output in compiled(*_resized(states, data, 2)))
+        """`kernel(*states, *data, *noise)`, compiled if the plan says so. See `fusion.Arguments` for their axes."""
+        arguments = Arguments(states, data, noise, rows)
+        if self.compiled and states and states[0].shape[-1] == 1 and (rows is not None or not data):
+            # A lone straggler can take many steps, and the build needs two problems.
+            twice = [torch.cat([state, state], -1) for state in states]
+            outputs = self.call(kernel, twice, data, noise, None if rows is None else rows.repeat(2))
+            return tuple(output.narrow(axis, 0, 1) for output in outputs)
+        if self.compiled and arguments.fusable:
+            return run_fused(kernel, arguments)
+        return arguments.apply(kernel)
 
     @contextmanager
     def progress(self, name: str, total: int) -> Iterator["Plan"]:
@@ -183,48 +169,5 @@ def join(parts: Sequence[Sequence[Tensor]], axis: int = 0) -> tuple[Tensor, ...]
     return tuple(torch.cat(outputs, axis) for outputs in zip(*parts, strict=True))
 
 
-class _Compiled:
-    """A kernel under torch.compile, which caches its builds on disk; eager where it cannot be built."""
-
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.built = kernel, False
-        self.current = torch.compile(kernel, dynamic=False, options={"split_reductions": False})
-
-    def __call__(self, states: Sequence[Tensor], data: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        if not self.built:
-            self.built = True
-            self(*_resized(states, data, *BUILD_SHAPE[states[0].device.type]))
-        arguments = [_varying(state, [state.ndim - 1]) for state in states]
-        arguments += [_varying(column, [0, 1][: column.ndim]) for column in data]
-        try:
-            return self.current(*arguments)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            reason = str(error).splitlines()[0]
-            warnings.warn(f"torch.compile failed, so the work runs uncompiled: {reason}", stacklevel=2)
-            self.current = self.kernel
-            return self.kernel(*arguments)
-
-
-@functools.cache
-def _compiled(kernel: Kernel, device: torch.device) -> _Compiled:
-    return _Compiled(kernel)
-
-
-def _resized(
-    states: Sequence[Tensor], data: Sequence[Tensor], count: int, width: int | None = None
-) -> tuple[list[Tensor], list[Tensor]]:
-    """A kernel's arguments, repeated or cut to `count` problems and `width` variants."""
-
-    def fit(tensor: Tensor, axis: int, length: int) -> Tensor:
-        return tensor.index_select(axis, torch.arange(length, device=tensor.device) % tensor.shape[axis])
-
-    rows = [fit(column, 0, count) for column in data]
-    return [fit(s, -1, count) for s in states], [fit(c, 1, width) if width and c.ndim > 1 else c for c in rows]
-
-
-def _varying(tensor: Tensor, axes: list[int]) -> Tensor:
-    """Mark the problem and variant axes, so that one build serves all sizes while other sizes stay fixed."""
-    # Fresh and dense: the strides and base of a view would each be a reason to compile again.
-    fresh = tensor.contiguous().detach()
-    torch._dynamo.maybe_mark_dynamic(fresh, axes)
-    return fresh
+def _row_size(data: Sequence[Tensor]) -> int:
+    return max(column.shape[1:].numel() for column in data)

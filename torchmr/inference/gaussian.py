@@ -59,11 +59,10 @@ def mixture_gradient(matrix: Tensor, variances: Tensor, weights: Tensor, counts:
         pivot = _sum(edge * factor, 1).addcmul_(half, inverse, value=-1)
         by_variance.append(_sum(pivot, 2))
         by_weight.append(half.sum((2, 3)))
-        size = factor.shape[1] + 1
-        parent = half.new_empty(len(half), size, size, *half.shape[2:])
-        parent[:, 0, 0], parent[:, 1:, 1:] = _sum(pivot, 1), _sum(adjoint, 3)
-        parent[:, 0, 1:] = parent[:, 1:, 0] = _sum(edge, 2).neg_()
-        adjoint, half = parent, _sum(half, 1)
+        border = -_sum(edge, 2)
+        top = torch.cat([_sum(pivot, 1)[:, None], border], 1)
+        below = torch.cat([border[:, :, None], _sum(adjoint, 3)], 2)
+        adjoint, half = torch.cat([top[:, None], below], 1), _sum(half, 1)
     by_variances, by_weights = (torch.stack(parts[::-1], 1) for parts in (by_variance, by_weight))
     return (value * counts).sum(1), adjoint[:, :, :, 0], by_variances, 2 * by_weights
 
@@ -72,8 +71,9 @@ def _sum(tensor: Tensor, axis: int) -> Tensor:
     """torch's sum is slow along an outer axis of one or two."""
     if tensor.shape[axis] > 2:
         return tensor.sum(axis)
-    first, *second = tensor.unbind(axis)
-    return first + second[0] if second else first
+    if tensor.shape[axis] == 2:
+        return tensor.select(axis, 0) + tensor.select(axis, 1)
+    return tensor.squeeze(axis)
 
 
 def inverse_bordered(matrix: Tensor) -> Tensor:

@@ -50,7 +50,8 @@ class BatchedHMC(MCMCKernel):
     ) -> None:
         self.transforms: dict = {}  # without this, MCMC looks for a model to derive them from
         # A gradient is many operations on small tensors, so larger pieces than usual repay their cache misses.
-        self.objective, self.chains, self.plan = objective, chains, replace(plan.eager(), cache=3 * plan.cache)
+        self.objective, self.chains = objective, chains
+        self.plan = replace(plan, cache=3 * plan.cache, compiled=plan.compiled and objective.fuses)
         self.data = [column.detach().repeat_interleave(chains, 0) for column in data]
         count, size = mode.shape
         source = torch.arange(count * chains, device=mode.device)
@@ -108,7 +109,7 @@ class BatchedHMC(MCMCKernel):
 
     def _prepare(self) -> None:
         """For the problems that there are now."""
-        small = max(column.numel() for column in self.data) <= self.plan.cache // 4
+        small = max(column.numel() for column in self.data) <= self.plan.cache // 2
         replayed = self.theta.is_cuda and self.objective.never_waits and small
         transition = partial(_transition, self.objective, self.draws, list(self.data), self.plan)
         self.transition: Callable[..., Sequence[Tensor]] = Replay(transition) if replayed else transition

@@ -1,13 +1,12 @@
 """Damped projected Newton, and Fisher scoring, which is the same ascent with a simpler step."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchmr.inference.execution import Kernel, Plan
+from torchmr.inference.execution import Plan
 from torchmr.inference.linalg import bounded_step, diagonal, diagonal_matrix, is_definite, pressed, quadratic
 from torchmr.inference.loop import iterate
 from torchmr.inference.objective import Matrix, Problems, Solution, Value, Vector
@@ -40,29 +39,17 @@ def newton(problems: Problems, plan: Plan, metric: Matrix, longest: Value, last_
     they stay within `longest`, and the error is near the square of `last_step`.
     """
 
-    def evaluate(theta: Tensor, active: Tensor) -> tuple[Tensor, ...]:
-        return plan.evaluate(problems.objective.derivatives, theta, problems.data, active)
+    def step(state: Ascent, rows: Tensor) -> tuple[Ascent, Tensor]:
+        evaluated = plan.evaluate(problems.objective.derivatives, state.trial, problems.data, rows)
+        *fields, done = plan.call(_newton_step, [*state, *evaluated])
+        return Ascent._make([*fields, *state[len(fields) :]]), done
 
-    state = _start(problems, FIRST_DAMPING, torch.full_like(problems.start[0], last_step), longest, metric)
-    finished, theta = _ascend(evaluate, _newton_step, state, plan, ["trial"])
+    state = start_ascent(problems, FIRST_DAMPING, torch.full_like(problems.start[0], last_step), longest, metric)
+    finished, theta = iterate(step, state, MAX_STEPS, ["trial"], plan.replay_from(problems))
     return Solution.of(theta, finished)
 
 
-def scoring(kernel: Kernel, problems: Problems, rows: Tensor, plan: Plan, gain: Value) -> tuple[Vector, Matrix]:
-    """Maximise a kernel of (value, gradient, information) until a step promises less than `gain`.
-
-    The problems are those at `rows` of the data. Returns the maximum, and the information close to it.
-    """
-
-    def evaluate(theta: Tensor, active: Tensor) -> tuple[Tensor, ...]:
-        return plan.evaluate(kernel, theta, problems.data, rows[active])
-
-    state = _start(problems, 1.0, (2 * gain).sqrt(), gain, gain)
-    _, theta, information = _ascend(evaluate, _scoring_step, state, plan, ["trial", "curvature"])
-    return theta, information
-
-
-def _start(problems: Problems, damping: float, last_step: Value, longest: Value, metric: Tensor) -> Ascent:
+def start_ascent(problems: Problems, damping: float, last_step: Value, longest: Value, metric: Tensor) -> Ascent:
     start = problems.start
     return Ascent(
         start,
@@ -77,14 +64,6 @@ def _start(problems: Problems, damping: float, last_step: Value, longest: Value,
         longest,
         metric,
     )
-
-
-def _ascend(evaluate: Kernel, propose: Kernel, state: Ascent, plan: Plan, wanted: Sequence[str]) -> tuple[Tensor, ...]:
-    def step(state: Ascent, rows: Tensor) -> tuple[Ascent, Tensor]:
-        *fields, done = plan.call(propose, [*state, *evaluate(state.trial, rows)])
-        return Ascent._make([*fields, *state[len(fields) :]]), done
-
-    return iterate(step, state, MAX_STEPS, wanted)
 
 
 def _judge(state: Ascent, value: Value, gradient: Vector, curvature: Matrix) -> tuple[Ascent, Tensor, Value]:
@@ -150,8 +129,9 @@ def _least_definite(curvature: Matrix, metric: Matrix, held: Tensor, damping: Va
     return torch.where(is_definite(blends, held[:, None]), weights, 1.0).amin(0)
 
 
-def _scoring_step(*tensors: Tensor) -> tuple[Tensor, ...]:
-    state, accepted, ratio = _judge(Ascent(*tensors[:-3]), *tensors[-3:])
+def scoring_step(state: Ascent, value: Value, gradient: Vector, information: Matrix) -> tuple[Tensor, ...]:
+    """The changing fields of the next state, then whether its step was shorter than `last_step`."""
+    state, accepted, ratio = _judge(state, value, gradient, information)
     # The information understates the curvature when the model fits badly; shorter steps then do better.
     damping = state.damping * torch.ones_like(ratio).masked_fill(ratio < 0.4, 1.6).masked_fill(~accepted, 2.0)
     floor = diagonal(state.curvature) * 1e-10 + 1e-100

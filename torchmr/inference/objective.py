@@ -32,6 +32,11 @@ class Objective(ABC):
         """Whether the gradient runs on a GPU without a wait for it, so that a CUDA graph can record it."""
         return False
 
+    @property
+    def fuses(self) -> bool:
+        """Whether torch.compile can trace the gradient, as it cannot trace a call to autograd."""
+        return False
+
     @abstractmethod
     def value(self, theta: Vector, *data: Tensor) -> Value:
         """The objective, in operations that autograd can differentiate twice."""

@@ -1,6 +1,6 @@
 """Replicates as a tensor axis, and their summaries."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from jaxtyping import Float
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan, join
+from torchmr.inference.fusion import Kernel
 
 MOST_FAILED = 0.05  # the share of refits that may fail before the rest are no longer a fair sample
 
@@ -48,23 +49,21 @@ def quantiles(values: Replicates, levels: tuple[float, ...]) -> Float[Tensor, "l
 
 
 @torch.no_grad()
-def perturb(
-    statistic: Callable[..., Tensor], shape: tuple[int, ...], times: int, sources: int, seed: int, plan: Plan
-) -> Tensor:
-    """Compute `statistic(rows, *noise)` as [problem, replicate, ...], for data of the `shape` [problem, position].
+def perturb(kernel: Kernel, data: Sequence[Tensor], times: int, sources: int, seed: int, plan: Plan) -> Tensor:
+    """The one output of `kernel(*data, *noise)`, as [problem, replicate, ...], for data of [problem, position].
 
     Each of the `sources` of noise is standard normal [replicate, position]. All problems share it, because drawing
     it afresh for each would cost more than the statistic. Their data differ, so their errors are barely correlated.
     """
-    count, width = shape
+    count, width = data[-1].shape
     root = Draws(torch.zeros(1, dtype=torch.int64, device=plan.device)).fork(seed)
     parts = []
     for run in plan.chunks(times, width, cached=True):
         draws = root.fork(torch.arange(run.start, run.stop, device=plan.device))
         noise = [draws.fork(source).normal(width) for source in range(sources)]
-        outputs = []
+        outputs: list[Tensor] = []
         for rows in plan.chunks(count, noise[0].numel() // 2, cached=True):
-            outputs.append(statistic(rows, *noise))
+            outputs.extend(plan.call(kernel, (), [column[rows] for column in data], noise))
             plan.advance(outputs[-1].shape[:2].numel())
         parts.append(torch.cat(outputs))
     return torch.cat(parts, 1)

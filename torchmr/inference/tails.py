@@ -9,29 +9,29 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from torchmr.inference.operators import LIBRARY, operator
+
 Z_95 = 1.959963984540054  # half the width of a 95% normal interval
 UNDERFLOW = 1e-280
 FRACTION_TERMS, FAR_TERMS = 40, 12  # where a probability underflows, a continued fraction settles within ten
 COPIED_UP_TO = 50_000  # values; for more, SciPy on the host is slower than a fraction on the GPU
 
 
-_library = torch.library.Library("torchmr", "DEF")
-
-
 def _opaque(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """An elementwise function without a gradient as one operator, which vmap and torch.compile need not trace."""
-    name, arguments = function.__name__, inspect.signature(function).parameters
-    _library.define(f"{name}({', '.join(f'Tensor {argument}' for argument in arguments)}) -> Tensor")
-    _library.impl(name, lambda *values: function(*values).contiguous(), "CompositeExplicitAutograd")
-    _library.impl(name, lambda *values: values[0].new_empty(values[0].shape), "Meta")
-    operator = getattr(torch.ops.torchmr, name).default
+    arguments = ", ".join(f"Tensor {argument}" for argument in inspect.signature(function).parameters)
+    whole = operator(
+        f"{function.__name__}({arguments}) -> Tensor",
+        lambda *values: function(*values).contiguous(),
+        lambda *values: values[0].new_empty(values[0].shape),
+    )
 
     def mapped(info: Any, axes: tuple[int | None, ...], *values: Tensor) -> tuple[Tensor, int]:
         moved = (value if axis is None else value.movedim(axis, 0) for value, axis in zip(values, axes, strict=True))
-        return operator(*torch.broadcast_tensors(*moved)), 0
+        return whole(*torch.broadcast_tensors(*moved)), 0
 
-    torch.library.register_vmap(operator, mapped, lib=_library)
-    return lambda *values: operator(*torch.broadcast_tensors(*[value.detach().double() for value in values]))
+    torch.library.register_vmap(whole, mapped, lib=LIBRARY)
+    return lambda *values: whole(*torch.broadcast_tensors(*[value.detach().double() for value in values]))
 
 
 def normal_log_p(z: Tensor) -> Tensor:

@@ -82,6 +82,8 @@ class Method(nn.Module):
     # What makes a variant count more for `influence`: its precision, or `block.counts()`. None where no
     # derivative tells what leaving it out would do, as when that changes which other variants are judged valid.
     reweighted_by: ClassVar[Literal["weights", "counts"] | None] = None
+    # By kind of device, the variant-fits from which compiling saves more time than it takes.
+    compiles_from: ClassVar[Mapping[str, float]] = {}
     paper: ClassVar[str] = ""  # what to cite
     assumes: ClassVar[str] = ""
     _defaults: ClassVar[dict[str, Any]] = {}

@@ -86,7 +86,7 @@ class CML(Method):
         return status if self.sample_size else flag(Status.NO_SAMPLE_SIZE, ~block.sized(), status)
 
     def fit_block(self, block: Block, job: Job) -> Fit:
-        (x, sx, y, sy, unit_x, unit_y), mask, plan = standardised(block), block["mask"], job.plan.eager()
+        (x, sx, y, sy, unit_x, unit_y), mask, plan = standardised(block), block["mask"], job.plan
         if self.sample_size is None:
             sizes = torch.stack([block[name] for name in ("n_exposure", "n_outcome") if name in block])
             penalty = sizes.detach().masked_fill(~mask, math.inf).amin((0, 2)).log()
@@ -117,7 +117,7 @@ class CML(Method):
             terms[term] = blank(columns, failed) | {"status": status}
         if job.brief:
             return Fit(terms)
-        valid = _descend([column.detach() for column in data], fit.n_invalid.nan_to_num(0.0).long())[1]
+        valid = _descend([column.detach() for column in data], fit.n_invalid.nan_to_num(0.0).long(), plan)[1]
         return Fit(terms, variants={"valid": valid & fit.n_invalid.isfinite()[:, None]})
 
 
@@ -145,12 +145,13 @@ def _average(data: list[Tensor], penalty: Tensor, plan: Plan) -> Averaged:
 
 def _models(data: list[Tensor], source: Tensor, invalid: Tensor, penalty: Tensor, plan: Plan) -> tuple[Tensor, ...]:
     runs = plan.chunks(len(source), 8 * data[0].shape[1])
-    return join([_fit([column[source[run]] for column in data], invalid[run], penalty[source[run]]) for run in runs])
+    parts = ([column[source[run]] for column in data] for run in runs)
+    return join([_fit(part, invalid[run], penalty[source[run]], plan) for part, run in zip(parts, runs, strict=True)])
 
 
-def _fit(data: list[Tensor], invalid: Tensor, penalty: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _fit(data: list[Tensor], invalid: Tensor, penalty: Tensor, plan: Plan) -> tuple[Tensor, Tensor, Tensor]:
     """The slope, its standard error and the BIC, which is infinite where the information is not positive."""
-    slope, valid = _descend([column.detach() for column in data], invalid)
+    slope, valid = _descend([column.detach() for column in data], invalid, plan)
     x, y, vx, w, _ = data
     found = slope.abs() < 1e8
 
@@ -177,25 +178,29 @@ def _fit(data: list[Tensor], invalid: Tensor, penalty: Tensor) -> tuple[Tensor, 
 
 
 @torch.no_grad()
-def _descend(data: list[Tensor], invalid: Tensor) -> tuple[Tensor, Tensor]:
+def _descend(data: list[Tensor], invalid: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
     """Coordinate descent from 0, with the `invalid` largest residuals set aside. Gives the slope and the valid set."""
     effects, kept = torch.zeros_like(data[0]), torch.zeros_like(data[-1])
-    width = effects.shape[1]
 
     def step(state: Descent, rows: Tensor) -> tuple[Descent, Tensor]:
-        x, y, vx, w, effect = (column.index_select(0, rows) for column in (*data[:4], effects))
-        slope = state.slope[:, None]
-        fitted = slope * effect
-        # A hair more for later variants breaks ties, so that exactly that many are set aside.
-        sizes = (y - fitted).square_().mul_(w).mul_(tilt)
-        valid = sizes <= sort_rows(sizes).gather(1, width - 1 - invalid[rows, None])
-        target, leverage = torch.where(valid, y, fitted), (w * vx).mul_(slope)
-        effect = torch.addcmul(x, leverage, target).div_(leverage.mul_(slope).add_(1))
+        moved, done, effect, valid = plan.call(_sweep, state, [invalid, *data[:4], effects], rows=rows, axis=0)
         effects.index_copy_(0, rows, effect)
         kept.index_copy_(0, rows, valid)
-        weighted = w * effect
-        moved = (weighted * target).sum(1) / (weighted * effect).sum(1)
-        return Descent(moved), ~((moved - state.slope).abs() > LAST_STEP * (1 + moved.abs()))
+        return Descent(moved), done
 
-    tilt = 1 + 1e-12 * torch.arange(width, dtype=effects.dtype, device=effects.device)
     return iterate(step, Descent(effects.new_zeros(len(effects))), MAX_STEPS, ["slope"])[1], kept & data[-1]
+
+
+def _sweep(slope: Tensor, invalid: Tensor, *data: Tensor) -> tuple[Tensor, ...]:
+    """The next slope, whether it has settled, and the true exposure effects and valid set behind it."""
+    x, y, vx, w, effect = data
+    width, fitted = x.shape[1], slope[:, None] * effect
+    # A hair more for later variants breaks ties, so that exactly that many are set aside.
+    tilt = 1 + 1e-12 * torch.arange(width, dtype=x.dtype, device=x.device)
+    sizes = (y - fitted).square_().mul_(w).mul_(tilt)
+    valid = sizes <= sort_rows(sizes).gather(1, width - 1 - invalid[:, None])
+    target, leverage = torch.where(valid, y, fitted), (w * vx).mul_(slope[:, None])
+    effect = torch.addcmul(x, leverage, target).div_(leverage.mul_(slope[:, None]).add_(1))
+    weighted = w * effect
+    moved = (weighted * target).sum(1) / (weighted * effect).sum(1)
+    return moved, ~((moved - slope).abs() > LAST_STEP * (1 + moved.abs())), effect, valid

@@ -1,5 +1,6 @@
 """Run a method over a batch, a block at a time, and put the answers back in the batch's order."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -41,14 +42,11 @@ def run(
         check_data(method, data)
         for name in set(inputs) - set(method.inputs):
             raise TypeError(f"{method.name} takes no {name!r} with its data. Options go to the constructor.")
-    fits = sum(method.fits for method in methods)
     traced = methods[0].broadcasts and torch.compiler.is_compiling() and device is None
-    # A traced call is not chunked, and could not ask a GPU about its memory.
-    plan = (
-        Plan(data.device, 0, 0)
-        if traced
-        else Plan.make(data.device if device is None else device, data.n_variants * fits, compile)
-    )
+    if traced:  # such a call is not chunked, and could not ask a GPU about its memory
+        plan = Plan(data.device, 0, 0)
+    else:
+        plan = make_plan(methods, data.n_variants, data.device if device is None else device, compile)
     if traced or (methods[0].broadcasts and data.size < plan.cache // 5):
         # One block and no bar: the quickest way for a small job, and one that torch.compile can trace whole.
         return _fit(plan, methods, data, seed, brief, inputs, [data.block().clean(plan.device)], ordered=True)
@@ -57,6 +55,14 @@ def run(
     # Solvers stop by the data, so inside a compiled network they run as they are.
     chunked = torch.compiler.disable(_in_chunks) if torch.compiler.is_compiling() else _in_chunks
     return chunked(plan, methods, data, seed, brief, inputs)
+
+
+def make_plan(methods: Sequence[Method], variants: int, device: str | torch.device, compile: bool | None) -> Plan:
+    """How to run the methods on pairs that have this many variants together."""
+    plan = Plan.make(device, variants * sum(method.fits for method in methods))
+    if compile is None:
+        compile = any(variants * m.fits >= m.compiles_from.get(plan.device.type, math.inf) for m in methods)
+    return replace(plan, compiled=True) if compile else plan
 
 
 def _in_chunks(plan: Plan, *job: Any) -> list[Result]:

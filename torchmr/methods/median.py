@@ -59,13 +59,12 @@ class WeightedMedian(Method):
         ratios = Ratios.of_block(block)
         weights = ratios.used / getattr(ratios, self.weights)
         estimate = weighted_median(ratios.ratio.masked_fill(~ratios.used, math.inf), weights)
-        x, sx, y, sy = (column.detach()[:, None] for column in block.pair())
-        unused = ~ratios.used[:, None]
-        x, sx, y = x.masked_fill(unused, 1.0), sx.masked_fill(unused, 0.0), y.masked_fill(unused, math.inf)
-
-        def redrawn(rows: slice, first: Tensor, second: Tensor) -> Tensor:
-            values = torch.addcmul(y[rows], sy[rows], first).div_(torch.addcmul(x[rows], sx[rows], second))
-            return weighted_median(values, weights.detach()[rows, None])
-
-        _, variance = mean_and_variance(perturb(redrawn, block["mask"].shape, self.n_boot, 2, job.seed, job.plan))
+        (x, sx, y, sy), unused = block.pair(), ~ratios.used
+        data = [x.masked_fill(unused, 1.0), sx.masked_fill(unused, 0.0), y.masked_fill(unused, math.inf), sy, weights]
+        _, variance = mean_and_variance(perturb(_redrawn, data, self.n_boot, 2, job.seed, job.plan))
         return Fit({"causal": normal_term(estimate, variance.sqrt())})
+
+
+def _redrawn(x: Tensor, sx: Tensor, y: Tensor, sy: Tensor, weights: Tensor, *noise: Tensor) -> tuple[Tensor]:
+    values = torch.addcmul(y[:, None], sy[:, None], noise[0]).div_(torch.addcmul(x[:, None], sx[:, None], noise[1]))
+    return (weighted_median(values, weights[:, None]),)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
@@ -12,7 +13,7 @@ from torchmr.data.block import Block
 from torchmr.data.options import between, replicates
 from torchmr.inference.execution import Plan
 from torchmr.inference.implicit import first_order_only
-from torchmr.inference.ordering import order_rows, sort_rows
+from torchmr.inference.ordering import order_rows
 from torchmr.inference.resample import perturb, quantiles
 from torchmr.methods.base import Fit, Job, Method, t_term
 from torchmr.methods.ratios import Ratios, screen_ratios
@@ -97,18 +98,10 @@ class Mode(Method):
         """The standard error under each set of weights, as [pair, set]."""
         if not self.n_boot:
             return ratios.ratio.new_full((len(ratios.ratio), len(weights)), math.nan)
-        centres, errors = ratios.ratio.masked_fill(~ratios.used, math.inf)[:, None], ratios.second_order.sqrt()[:, None]
-        used = (torch.arange(centres.shape[2], device=centres.device) < ratios.used.sum(1, keepdim=True))[:, None]
-
-        def redrawn(rows: slice, noise: Tensor) -> Tensor:
-            values = torch.addcmul(centres[rows], errors[rows], noise)
-            order = order_rows(values)
-            points, centre, unit = _standardise(values.gather(2, order), used[rows], self.bandwidth)
-            ordered = [own[rows, None].expand_as(order).gather(2, order).flatten(0, 1) for own in weights]
-            peaks = [_highest(points.flatten(0, 1), own, *REDRAW_SEARCH).view(order.shape[:2]) for own in ordered]
-            return centre + unit * torch.stack(peaks, 2)
-
-        modes = perturb(redrawn, ratios.used.shape, self.n_boot, 1, job.seed, job.plan).mT
+        centres = ratios.ratio.masked_fill(~ratios.used, math.inf)
+        used = torch.arange(centres.shape[1], device=centres.device) < ratios.used.sum(1, keepdim=True)
+        data = [centres, ratios.second_order.sqrt(), used, *weights]
+        modes = perturb(_Redrawn(self.bandwidth, len(weights)), data, self.n_boot, 1, job.seed, job.plan).mT
         return MAD_TO_SD * quantiles((modes - quantiles(modes, (0.5,))[0][..., None]).abs(), (0.5,))[0]
 
 
@@ -122,19 +115,48 @@ class WeightedMode(Mode):
     name, weighted = "weighted_mode", True
 
 
+@dataclass(frozen=True)
+class _Redrawn:
+    """The modes of redrawn ratios under each of several sets of weights, as [pair, replicate, set]."""
+
+    bandwidth: float
+    sets: int
+
+    def __call__(self, centres: Tensor, errors: Tensor, used: Tensor, *rest: Tensor) -> tuple[Tensor]:
+        weights, noise = rest[: self.sets], rest[-1]
+        values = torch.addcmul(centres[:, None], errors[:, None], noise)
+        order = order_rows(values)
+        points, centre, unit = _standardise(values.gather(2, order), used[:, None], self.bandwidth)
+        ordered = [own[:, None].expand_as(order).gather(2, order).flatten(0, 1) for own in weights]
+        peaks = [_highest(points.flatten(0, 1), own, *REDRAW_SEARCH).view(order.shape[:2]) for own in ordered]
+        return (centre + unit * torch.stack(peaks, 2),)
+
+
 def _standardise(values: Tensor, used: Tensor, bandwidth: float) -> tuple[Tensor, Tensor, Tensor]:
     """Sorted values as kernel units from their median; that median; and the unit."""
     n = used.sum(-1, keepdim=True)
     middle = torch.cat([(n - 1) // 2, n // 2], -1).expand(*values.shape[:-1], 2)
     centre = values.gather(-1, middle).mean(-1, keepdim=True)
     offsets = values - centre
-    sizes = offsets.abs().sort(-1).values if offsets.requires_grad else sort_rows(offsets.abs())
-    deviation, offsets = MAD_TO_SD * sizes.gather(-1, middle).mean(-1, keepdim=True), offsets.masked_fill(~used, 0.0)
+    deviation = MAD_TO_SD * _median_size(offsets, n)
+    offsets = offsets.masked_fill(~used, 0.0)
     variance = (offsets.square().sum(-1, keepdim=True) - offsets.sum(-1, keepdim=True).square() / n) / (n - 1)
     # If over half of the ratios are equal the rule gives 0, and they are the mode.
     unit = torch.minimum(variance.clamp(min=1e-300).sqrt(), deviation) * (0.9 * bandwidth / ROOT * n.double() ** -0.2)
     points = (offsets / unit.masked_fill(unit == 0, 1.0)).clamp(-FAR, FAR)
     return points.masked_fill(~used, FAR), centre, unit
+
+
+def _median_size(offsets: Tensor, n: Tensor) -> Tensor:
+    """The median of |offset| over the first `n` of sorted offsets, after which they are inf.
+
+    The k smallest in size lie side by side, so no second sort is needed: the k-th is the least reach of any k in a row.
+    """
+    width, sizes = offsets.shape[-1], []
+    for span, starts in (((n - 1) // 2, width // 2 + 1), (n // 2, (width + 1) // 2)):
+        ends = (torch.arange(starts, device=n.device) + span).expand(*offsets.shape[:-1], starts)
+        sizes.append(torch.maximum(-offsets[..., :starts], offsets.gather(-1, ends)).amin(-1, keepdim=True))
+    return (sizes[0] + sizes[1]) / 2
 
 
 def _derivatives(at: Tensor, points: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -169,7 +191,11 @@ def _highest(points: Tensor, weights: Tensor, levels: int, peaks: int, steps: in
     # Local peaks first, then the other starts by height, which finds peaks that hide between two starts.
     ranks = heights + ((heights > beside[:, :-2]) & (heights >= beside[:, 2:])) * 0.2 * heights.amax(1, keepdim=True)
     ranks = ranks.masked_fill(torch.nn.functional.pad(starts.diff() == 0, (1, 0)), -1.0)
-    at = starts.gather(1, ranks.topk(peaks, 1).indices)
+    best = []
+    for _ in range(peaks):  # topk would give each short row a whole block of a GPU's threads
+        best.append(ranks.argmax(1, keepdim=True))
+        ranks = ranks.masked_fill(torch.arange(levels, device=ranks.device) == best[-1], -2.0)
+    at = starts.gather(1, torch.cat(best, 1))
     for _ in range(steps):
         density, slope, curvature = _derivatives(at, points, weights)
         step = (slope / torch.maximum(curvature, 0.02 * density + 1e-300)).clamp(-0.4, 0.4)

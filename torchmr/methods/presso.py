@@ -70,16 +70,9 @@ class PRESSO(Method):
         with torch.no_grad():
             slopes = without_each(x, y)
             residuals = y - slopes * x
-            observed, expected, noise = residuals.square().sum(1), slopes * x, mask.double()
-
-            def exceeds(rows: slice, first: Tensor, second: Tensor) -> Tensor:
-                new_x = torch.addcmul(x[rows, None], sx[rows, None], first)
-                new_y = torch.addcmul(expected[rows, None], noise[rows, None], second)
-                return (
-                    new_y.addcmul_(without_each(new_x, new_y), new_x, value=-1).square_().sum(2) > observed[rows, None]
-                )
-
-            global_p = self._share(perturb(exceeds, mask.shape, self.n_boot, 2, job.seed, job.plan))
+            observed, data = residuals.square().sum(1), [x, sx, slopes * x, mask.double()]
+            simulated = perturb(_simulated_rss, data, self.n_boot, 2, job.seed, job.plan)
+            global_p = self._share(simulated > observed[:, None])
             log_p = normal_log_p(residuals / (1 + (slopes * sx).square()).sqrt()) + block["n"][:, None].double().log()
             outlier_p = log_p.clamp(max=0).exp()
             outliers = mask & (global_p[:, None] < self.threshold) & (outlier_p <= self.threshold)
@@ -143,3 +136,9 @@ def _regression(x: Tensor, y: Tensor, kept: Tensor) -> Columns:
     q = ((y - estimate[:, None] * x).square() * kept).sum(1)
     # A perfect fit would have no error at all, and keeps that of the weights.
     return t_term(estimate, (torch.where(q > 1e-12, q / df, 1.0) / information).sqrt(), df)
+
+
+def _simulated_rss(x: Tensor, sx: Tensor, expected: Tensor, sy: Tensor, *noise: Tensor) -> tuple[Tensor]:
+    new_x = torch.addcmul(x[:, None], sx[:, None], noise[0])
+    new_y = torch.addcmul(expected[:, None], sy[:, None], noise[1])
+    return (new_y.addcmul_(without_each(new_x, new_y), new_x, value=-1).square_().sum(2),)

@@ -160,5 +160,6 @@ class RAPS(Method):
             ), done | lost
 
         start = torch.stack([slope, residuals]) * allowed
-        finished, theta = iterate(step, Search(start, torch.full_like(start, 0.8), 0 * start), MAX_STEPS, ["theta"])
+        state = Search(start, torch.full_like(start, 0.8), 0 * start)
+        finished, theta = iterate(step, state, MAX_STEPS, ["theta"], plan.replayed_rows(data))
         return finished & theta.isfinite().all(0), theta

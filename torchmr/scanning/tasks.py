@@ -19,8 +19,9 @@ from torchmr.data.instruments import OPTIONAL
 from torchmr.data.pairs import Pairs
 from torchmr.data.result import Result, table_and_pairs
 from torchmr.data.table import Table
-from torchmr.inference.execution import Plan, without_bars
+from torchmr.inference.execution import without_bars
 from torchmr.methods.diagnostics import overview
+from torchmr.methods.driver import make_plan
 from torchmr.methods.registry import fit_each
 from torchmr.scanning.analysis import FIT, Analysis, takes_background
 from torchmr.scanning.folder import INSTRUMENTS, VARIANTS, part_name
@@ -145,9 +146,9 @@ class Scan:
         random = self.source.background(pairs) if takes_background([*models.values()]) else None
         inputs = {} if random is None else {"background": data.like(_numbered(random, pairs))}
         # The whole tier repays a GPU's start or a compilation, though one task might not.
-        work = len(self.tier(stage)) * self.settings["variants"] * sum(model.fits for model in models.values())
+        variants = len(self.tier(stage)) * self.settings["variants"]
         with _fitting, without_bars():
-            plan = Plan.make(self.running.device, work)
+            plan = make_plan([*models.values()], variants, self.running.device, None)
             options = {"seed": self.analysis.seed, "device": plan.device, "compile": plan.compiled}
             results = fit_each(data, models, brief=False, **options, **inputs)
             checks = overview(data, plan.device) if isinstance(data, Pairs) else pd.DataFrame()

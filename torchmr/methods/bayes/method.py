@@ -54,12 +54,11 @@ class Bayesian(Method):
         return block, self.noise_corr(block, learned)
 
     def infer(self, posterior: Posterior, quantities: Quantities, block: Block, job: Job) -> Summary:
-        plan = job.plan.eager()
         if self.inference == "laplace":
-            return laplace(posterior, quantities, plan)
+            return laplace(posterior, quantities, job.plan)
         effort = Effort(self.target_ess, self.max_draws or DRAWS_PER_ESS * self.target_ess)
         with torch.no_grad():
-            summary = hmc(posterior, quantities, effort, job.draws(block), plan, not job.brief)
+            summary = hmc(posterior, quantities, effort, job.draws(block), job.plan, not job.brief)
         places = block.index.tolist()
         summary.chains = {places[row]: draws for row, draws in summary.chains.items()}
         return summary

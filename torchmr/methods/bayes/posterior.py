@@ -49,6 +49,7 @@ class Summary:
 
 def _approximate(posterior: Posterior, plan: Plan) -> tuple[Problems, Solution, Tensor]:
     """The mode, and the inverse of the curvature there. A mode without curvature counts as not converged."""
+    plan = plan.eager()
     problems, solution = posterior.mode(plan)
     with torch.no_grad():
         fixed = problems.detach()

@@ -94,7 +94,7 @@ class Enumerated(Differenced):
     """The parameters are the total effects, then each trait's log spike, log slab and logit p."""
 
     network: Network
-    never_waits = True
+    never_waits = fuses = True
 
     def unpack(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         edges = len(self.network.edges)

@@ -23,7 +23,7 @@ from torchmr.inference.tails import t_log_p
 from torchmr.methods.base import Columns, Fit, Job, Method, blank, p_columns, screen_exposure, t_term
 from torchmr.methods.correlation import screen_ld
 from torchmr.methods.likelihood import Likelihood, typical, whole
-from torchmr.methods.lova.selection import LEAST_VALID, Regression, Selector, variance
+from torchmr.methods.lova.selection import LEAST_VALID, Regression, Selector, Validity, variance
 from torchmr.methods.lova.variants import Variants
 
 
@@ -114,17 +114,17 @@ class LOVA(Method):
         return Variants.of(block, self.variance == "latent", self.rho, relevance)
 
     def selector(self, plan: Plan) -> Selector:
-        return Selector(NormalDist().inv_cdf(self.p_direct / 2) ** 2, self.solver, plan.eager())
+        return Selector(Validity(NormalDist().inv_cdf(self.p_direct / 2) ** 2), self.solver, plan)
 
     def fit_block(self, block: Block, job: Job) -> Fit:
         (variants, units), selector = self.variants(block, self.relevance), self.selector(job.plan)
         unit = units[:, 1] / units[:, 0]
         start = self.start / unit.detach()
-        first, second = selector.select(variants, start), selector.select(variants, variants.median())
+        first, second = (selector.select(variants.columns, at) for at in (start, variants.median()))
         restarted = first.size < LEAST_VALID
         found, widened = selector.with_restart(variants, start, first)
         ambiguous, used = widened | (~restarted & (second.size >= 2 * first.size)), variants.widened(widened)
-        fit, other = selector.regress(found, used), selector.regress(second, variants)
+        fit, other = selector.regress(found, used.columns), selector.regress(second, variants.columns)
         spread, unstable, permutation = self._resample(selector, variants, used, start, fit, job.draws(block))
 
         failed = (found.size < LEAST_VALID) | ~found.converged
@@ -132,7 +132,7 @@ class LOVA(Method):
         status = flag(Status.UNSTABLE_RESAMPLING, unstable, flag(Status.TOO_FEW_VALID, failed, status))
         status = flag(Status.AMBIGUOUS, ambiguous, status)
         with torch.no_grad():
-            valid = selector.valid(found.slope, *used.columns[:6]) > 0
+            valid = selector.validity.valid(found.slope, *used.columns[:6]) > 0
             direct = (variants.y - fit.estimate[:, None] * variants.x) * units[:, 1:]
             direct_se = variants.sy * variance(fit.estimate[:, None], *variants.spread).sqrt() * units[:, 1:]
             tests = _pleiotropy(direct, variants.x, block["mask"], "") | _pleiotropy(
@@ -163,23 +163,28 @@ class LOVA(Method):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The procedure's sd over bootstrap samples, whether too many failed, and the permutation p-value."""
 
+        plan, linked = selector.plan, variants.correlation is not None
+
         def refit(source: Tensor, draws: Draws) -> tuple[Tensor]:
-            sample = variants[source].resampled(draws)
-            found, widened = selector.with_restart(sample, start[source], selector.select(sample, start[source]))
-            selector.plan.advance(len(source))
-            return (selector.regress(found, sample.widened(widened)).estimate.masked_fill(found.size == 0, math.nan),)
+            sample = variants.resampled(source, draws, plan)
+            first = selector.select(sample.columns, start[source])
+            found, widened = selector.with_restart(sample, start[source], first)
+            plan.advance(len(source))
+            again = selector.regress(found, sample.widened(widened).columns)
+            return (again.estimate.masked_fill(found.size == 0, math.nan),)
 
-        def permuted(source: Tensor, draws: Draws) -> tuple[Tensor]:
-            sample = used[source].shuffled(draws)
-            found = selector.select(sample, start[source])
-            selector.plan.advance(len(source))
-            return (selector.regress(found, sample).log_p.masked_fill(found.size < LEAST_VALID, 0.0),)
+        def permuted(source: Tensor, draws: Draws) -> tuple[Tensor, ...]:
+            columns = used.shuffled_columns(source, draws, plan)
+            found = selector.select(columns, start[source])
+            plan.advance(len(source))
+            again = selector.regress(found, columns)
+            return again.estimate.masked_fill(found.size < LEAST_VALID, 0.0), again.se, again.df
 
-        # Small chunks, since each copies its data several times, and few problems are slow to finish.
-        width = 4 * variants.x.shape[1] if variants.correlation is None else variants.x.shape[1] ** 2
-        (estimates,) = replicate(refit, draws.fork("bootstrap"), self.n_boot, width, selector.plan)
-        (log_p,) = replicate(permuted, draws.fork("permutation"), self.n_perm, width, selector.plan)
-        as_small = (log_p <= fit.log_p[:, None] * (1 - 1e-9)).sum(1).double()
+        # Eager work copies its data several times, and so takes smaller chunks.
+        width = variants.x.shape[1] * (variants.x.shape[1] if linked else 1 if plan.compiled else 4)
+        (estimates,) = replicate(refit, draws.fork("bootstrap"), self.n_boot, width, plan)
+        permutations = Regression(*replicate(permuted, draws.fork("permutation"), self.n_perm, width, plan))
+        as_small = permutations.log_p_below(fit.log_p[:, None] * (1 - 1e-9)).sum(1).double()
         unstable = estimates.isnan().sum(1) > MOST_FAILED * self.n_boot
         return (
             mean_and_variance(estimates)[1].sqrt(),

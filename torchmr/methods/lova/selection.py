@@ -1,5 +1,6 @@
 """Find LOVA's valid set: by EM, or by gradient ascent on a smooth version of its objective."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,13 +10,14 @@ from torch.nn.functional import softplus
 
 from torchmr.inference.execution import Plan
 from torchmr.inference.loop import iterate
-from torchmr.inference.tails import t_log_p
+from torchmr.inference.tails import normal_log_p, t_log_p
 from torchmr.methods.correlation import whiten
 from torchmr.methods.lova.variants import Variants
 
 LEAST_VALID = 3
 MAX_STEPS = 5000
 SAME = 1e-12
+INDEPENDENT = 6  # how many columns the variants have without LD
 # Any warmer, and the smooth objective would pass over the optima that EM stops at.
 TEMPERATURES = tuple(0.01 * 0.6**step for step in range(16))
 
@@ -43,6 +45,13 @@ class Regression(NamedTuple):
     def log_p(self) -> Tensor:
         return t_log_p(self.estimate / self.se, self.df)
 
+    def log_p_below(self, limit: Tensor) -> Tensor:
+        """Whether log p is at most the limit. The normal tail is quick and smaller, so it rules many out first."""
+        t = self.estimate / self.se
+        below = normal_log_p(t) <= limit
+        places = below.nonzero(as_tuple=True)
+        return below.index_put_(places, t_log_p(t[places], self.df[places]) <= limit.expand_as(t)[places])
+
 
 class Walk(NamedTuple):
     slope: Tensor
@@ -50,6 +59,7 @@ class Walk(NamedTuple):
     best: Tensor  # the slope with the largest valid set since then
     size: Tensor
     cycled: Tensor
+    steps: Tensor
 
 
 def variance(slope: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
@@ -58,10 +68,10 @@ def variance(slope: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Selector:
+class Validity:
+    """Which variants are valid at a slope."""
+
     limit: float  # the largest u²/var(u) of a valid variant
-    solver: str
-    plan: Plan
 
     def valid(self, slope: Tensor, x: Tensor, y: Tensor, a: Tensor, b: Tensor, c: Tensor, count: Tensor) -> Tensor:
         """The valid variants' counts."""
@@ -73,7 +83,7 @@ class Selector:
         with torch.no_grad():
             counts = self.valid(slope, *columns[:6])
         x, y = columns[:2]
-        if len(columns) == 6:
+        if len(columns) == INDEPENDENT:
             weighted = counts * x
             return counts.sum(1), (weighted * x).sum(1), (weighted * y).sum(1), (counts * y).mul_(y).sum(1)
         kept = counts > 0
@@ -82,46 +92,49 @@ class Selector:
         x, y = whiten(factor, x * counts.sqrt(), y * counts.sqrt())
         return counts.sum(1), x.square().sum(1), (x * y).sum(1), y.square().sum(1)
 
-    def regress(self, found: Found, variants: Variants) -> Regression:
+
+@dataclass(frozen=True)
+class Selector:
+    validity: Validity
+    solver: str
+    plan: Plan
+
+    def _sums(self, slope: Tensor, columns: Sequence[Tensor], rows: Tensor | None = None) -> tuple[Tensor, ...]:
+        plan = self.plan if len(columns) == INDEPENDENT else self.plan.eager()
+        return plan.evaluate(self.validity.sums, slope, columns, rows)
+
+    def regress(self, found: Found, columns: Sequence[Tensor]) -> Regression:
         """Differentiable for the fixed valid set. Without any valid variants, the numbers are stand-ins."""
-        size, xx, xy, yy = self.plan.evaluate(self.sums, found.slope, variants.columns)
+        size, xx, xy, yy = self._sums(found.slope, columns)
         xx, df = torch.where(size == 0, 1.0, xx), (size - 1).clamp(min=1)
         estimate = xy / xx
         return Regression(estimate, (((yy - estimate * xy) / df).clamp(min=1) / xx).sqrt(), df)
 
     @torch.no_grad()
-    def select(self, variants: Variants, start: Tensor) -> Found:
+    def select(self, columns: Sequence[Tensor], start: Tensor) -> Found:
         """Run to the fixed point. In a cycle, take its largest valid set."""
-        columns = [column.detach() for column in variants.columns]
+        columns = [column.detach() for column in columns]
         if self.solver == "gradient":
             start = self._anneal(columns, start)
-        steps = 0
 
         def step(state: Walk, rows: Tensor) -> tuple[Walk, Tensor]:
-            nonlocal steps
-            steps += 1
-            size, xx, xy, _ = self.plan.evaluate(self.sums, state.slope, columns, rows)
-            slope = torch.where(size > 0, xy / xx, state.slope)
-            fixed, returned = ((slope - other).abs() <= SAME * slope.abs() for other in (state.slope, state.mark))
-            better = fixed | (size > state.size)
-            best, size = torch.where(better, state.slope, state.best), torch.where(better, size, state.size)
-            done, mark = fixed | returned | slope.isnan(), state.mark
-            if steps & (steps - 1) == 0:
-                mark, size = slope, size.masked_fill(~done, -1.0)
-            return Walk(slope, mark, best, size, returned & ~fixed), done
+            *fields, done = self.plan.call(_walk, [*state, *self._sums(state.slope, columns, rows)[:3]])
+            return Walk(*fields), done
 
-        state = Walk(start, start, start, torch.full_like(start, -1.0), torch.zeros_like(start, dtype=torch.bool))
-        finished, *found = iterate(step, state, MAX_STEPS, ["best", "size", "cycled"])
+        never, steps = (torch.zeros_like(start, dtype=dtype) for dtype in (torch.bool, torch.int32))
+        state = Walk(start, start, start, torch.full_like(start, -1.0), never, steps)
+        replay_from = self.plan.replayed_rows(columns) if len(columns) == INDEPENDENT else 0
+        finished, *found = iterate(step, state, MAX_STEPS, ["best", "size", "cycled"], replay_from)
         return Found._make([*found, finished])
 
     def objective(self, slope: Tensor, temperature: float, *columns: Tensor) -> Tensor:
         """Its gradient is the M step's, with a soft indicator of validity."""
         x, y, a, b, c, count = columns[:6]
         spread = variance(slope[:, None], a, b, c).detach()
-        margin = self.limit - (y - slope[:, None] * x).square() / spread
+        margin = self.validity.limit - (y - slope[:, None] * x).square() / spread
         return (count * spread * softplus(margin, beta=1 / temperature)).sum(1)
 
-    def _anneal(self, columns: list[Tensor], start: Tensor) -> Tensor:
+    def _anneal(self, columns: Sequence[Tensor], start: Tensor) -> Tensor:
         from torch.optim.sgd import SGD
 
         slope = start.clone().requires_grad_()
@@ -130,7 +143,7 @@ class Selector:
             with torch.enable_grad():
                 (gradient,) = torch.autograd.grad(self.objective(slope, temperature, *columns).sum(), slope)
             # Each problem's own learning rate is the inverse of its curvature.
-            information = (self.valid(slope, *columns[:6]) * columns[0].square()).sum(1)
+            information = (self.validity.valid(slope, *columns[:6]) * columns[0].square()).sum(1)
             slope.grad = torch.where(information > 0, gradient / (2 * information), 0.0)
             optimiser.step()
         return slope.detach()
@@ -146,8 +159,8 @@ class Selector:
         if not len(rows):
             return found, widened
         part = variants[rows]
-        second, weak = self.select(part, part.median()), self.select(part.widened(), start[rows])
-        ours, theirs = (self.valid(each.slope, *part.columns[:6]) for each in (second, weak))
+        second, weak = self.select(part.columns, part.median()), self.select(part.widened().columns, start[rows])
+        ours, theirs = (self.validity.valid(each.slope, *part.columns[:6]) for each in (second, weak))
         apart = 2 * (ours * (theirs > 0)).sum(1) < second.size
         chosen = apart & (second.size >= LEAST_VALID) & (weak.size >= LEAST_VALID) & weak.converged
         second = second.unless(second.size < found.size[rows], Found(*(own[rows] for own in found))).unless(
@@ -155,3 +168,17 @@ class Selector:
         )
         found = Found(*(own.index_copy(0, rows, new) for own, new in zip(found, second, strict=True)))
         return found, widened.index_copy(0, rows, chosen)
+
+
+def _walk(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """From a `Walk` and its valid set's size, Σx² and Σxy: the next `Walk`, then whether it has ended."""
+    state, (size, xx, xy) = Walk(*tensors[:-3]), tensors[-3:]
+    slope, steps = torch.where(size > 0, xy / xx, state.slope), state.steps + 1
+    near = SAME * slope.abs()
+    fixed, returned = (slope - state.slope).abs() <= near, (slope - state.mark).abs() <= near
+    better = fixed | (size > state.size)
+    best, size = torch.where(better, state.slope, state.best), torch.where(better, size, state.size)
+    done = fixed | returned | slope.isnan()
+    marking = (steps & state.steps) == 0  # at each power of two
+    mark, size = torch.where(marking, slope, state.mark), size.masked_fill(marking & ~done, -1.0)
+    return slope, mark, best, size, returned & ~fixed, steps, done

@@ -1,13 +1,16 @@
 """LOVA's data in the one form that all its versions share, and their resampled copies."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchmr.data.block import Block
 from torchmr.inference.draws import Draws
+from torchmr.inference.execution import Plan
 from torchmr.inference.resample import quantiles
 from torchmr.methods.correlation import ld_factor
 from torchmr.methods.ratios import Ratios, weighted_median
@@ -53,9 +56,17 @@ class Variants:
         relevant = mask & ((x / sx).abs() > relevance)
         return cls(x, sx, y, sy, mask.double(), relevant, given, explained if latent else None, correlation), units
 
+    @property
+    def fields(self) -> list[Any]:
+        """The tensors, backwards, since `Plan.call` wants one of [problem, snp] last."""
+        return [getattr(self, name) for name in self.__dataclass_fields__ if name != "_kept"][::-1]
+
+    @classmethod
+    def of_fields(cls, fields: Sequence[Any]) -> "Variants":
+        return cls(*fields[::-1])
+
     def __getitem__(self, rows: Tensor | slice) -> "Variants":
-        values = (getattr(self, name) for name in self.__dataclass_fields__ if name != "_kept")
-        return Variants(*(None if value is None else value[rows] for value in values))  # type: ignore[arg-type]
+        return Variants.of_fields([None if value is None else value[rows] for value in self.fields])
 
     @property
     def spread(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -72,9 +83,12 @@ class Variants:
     def columns(self) -> list[Tensor]:
         """What the kernels in `selection` take: x/sy, y/sy, the spread, the relevant variants' counts, and any LD."""
         if (recording := torch.is_grad_enabled()) not in self._kept:
-            own = [self.x / self.sy, self.y / self.sy, *self.spread, self.count * self.relevant]
-            self._kept[recording] = own if self.correlation is None else [*own, self.correlation]
+            self._kept[recording] = self.new_columns()
         return self._kept[recording]
+
+    def new_columns(self) -> list[Tensor]:
+        own = [self.x / self.sy, self.y / self.sy, *self.spread, self.count * self.relevant]
+        return own if self.correlation is None else [*own, self.correlation]
 
     def widened(self, problems: Tensor | None = None) -> "Variants":
         """With every variant whose F exceeds 10 taken to be relevant, in all or some of the problems."""
@@ -88,14 +102,28 @@ class Variants:
         weights = self.count * ratios.used / ratios.second_order
         return weighted_median(ratios.ratio.masked_fill(~ratios.used, math.inf), weights).detach().nan_to_num(0, 0, 0)
 
-    def resampled(self, draws: Draws) -> "Variants":
-        return replace(self, count=draws.counts(self.count.sum(1).long(), self.x.shape[1]))
+    def resampled(self, source: Tensor, draws: Draws, plan: Plan) -> "Variants":
+        """Bootstrap samples of the problems `source`."""
+        (count,) = plan.call(_bootstrap_counts, [draws.key], [self.count], rows=source, axis=0)
+        return replace(self[source], count=count)
 
-    def shuffled(self, draws: Draws) -> "Variants":
-        """Outcome effects in a random order and with random signs, without which the effect would survive."""
-        width = self.x.shape[1]
-        order, signs = draws.permutation(self.count.sum(1).long(), width), draws.fork("sign").signs(width)
-        return replace(self, y=self.y.gather(1, order) * signs, sy=self.sy.gather(1, order))
+    def shuffled_columns(self, source: Tensor, draws: Draws, plan: Plan) -> Sequence[Tensor]:
+        """The `columns` of permuted copies of the problems `source`."""
+        plan = plan if self.correlation is None else plan.eager()
+        return plan.call(_shuffled_columns, [draws.key, draws.fork("sign").key], self.fields, rows=source, axis=0)
+
+
+def _bootstrap_counts(key: Tensor, count: Tensor) -> tuple[Tensor]:
+    return (Draws(key).counts(count.sum(1).long(), count.shape[1]),)
+
+
+def _shuffled_columns(order_key: Tensor, sign_key: Tensor, *fields: Tensor | None) -> tuple[Tensor, ...]:
+    """Outcome effects in a random order and with random signs, without which the effect would survive."""
+    variants = Variants.of_fields(fields)
+    width = variants.x.shape[1]
+    order = Draws(order_key).permutation(variants.count.sum(1).long(), width)
+    y = variants.y.gather(1, order) * Draws(sign_key).signs(width)
+    return tuple(replace(variants, y=y, sy=variants.sy.gather(1, order)).new_columns())
 
 
 def _agreement(x: Tensor, y: Tensor, count: Tensor) -> Tensor:

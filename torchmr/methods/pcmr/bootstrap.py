@@ -1,6 +1,7 @@
 """Refit the mixture to bootstrap samples of the variants."""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torchmr.inference.resample import mean_and_variance, replicate
 from torchmr.inference.solve import solve
 from torchmr.methods.pcmr.fitting import SAME_SLOPE, Fitted, Fitter
 from torchmr.methods.pcmr.mixture import Variants
-from torchmr.methods.pcmr.sample import Sample
+from torchmr.methods.pcmr.sample import Sample, ratio_quantiles
 
 LAST_STEP = 3e-4  # which leaves a refit about 1e-7 standard errors from its optimum
 
@@ -49,19 +50,28 @@ def resampled(fitter: Fitter, sample: Sample, source: Tensor, draws: Draws) -> P
 
     About 37% of the variants are not drawn, and leaving them out saves as much of every pass.
     """
-    width = sample.x.shape[1]
-    counts = draws.counts(sample.n[source], width)
-    drawn = counts > 0
-    place = drawn.cumsum(1)
+    data = [*sample.ratios, sample.mask]
+    count = _Counted(fitter.mixture.clusters)
+    counts, place, slopes = fitter.plan.call(count, [draws.key], data, rows=source, axis=0)
     most = int(place[:, -1].max()) if len(source) else 1
     # Column 0 takes the variants that were not drawn. Unfilled places keep the first variant, with no count.
-    slots = torch.arange(width, device=source.device).expand_as(place)
-    slots = place.new_zeros(len(source), most + 1).scatter_(1, place * drawn, slots)[:, 1:]
+    slots = torch.arange(counts.shape[1], device=source.device).expand_as(place)
+    slots = place.new_zeros(len(source), most + 1).scatter_(1, place * (counts > 0), slots)[:, 1:]
     kept = counts.gather(1, slots) * (torch.arange(most, device=source.device) < place[:, -1:])
-    flat = (slots + source[:, None] * width).flatten()
+    flat = (slots + source[:, None] * counts.shape[1]).flatten()
     columns = [column.flatten().index_select(0, flat).view_as(kept) for column in sample.variants[:-1]]
-    slopes = sample.start_slopes(fitter.mixture.clusters, source, counts)
-    return fitter.problems(Variants._make([*columns, kept]), slopes, sample.direct_start[source])
+    return fitter.problems(Variants._make([*columns, kept]), slopes.T, sample.direct_start[source])
+
+
+@dataclass(frozen=True)
+class _Counted:
+    """How often each variant is drawn, how many have been drawn up to it, and the slopes to start from."""
+
+    clusters: int
+
+    def __call__(self, key: Tensor, ratios: Tensor, order: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
+        counts = Draws(key).counts(mask.sum(1), mask.shape[1])
+        return counts, (counts > 0).cumsum(1), ratio_quantiles(ratios, counts.gather(1, order), self.clusters)
 
 
 def handover(n: Tensor) -> Tensor:

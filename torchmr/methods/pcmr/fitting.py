@@ -72,7 +72,7 @@ class Fitter:
     @torch.no_grad()
     def membership(self, fitted: Fitted, sample: Sample) -> Tensor:
         """Each variant's probability of each component, as [pair, snp, cluster, state]."""
-        shares = self.plan.eager().transform(self.mixture.expectation, fitted.theta, sample.variants)
+        shares = self.plan.eager().evaluate(self.mixture.expectation, fitted.theta, sample.variants, axis=0)
         return torch.stack(list(shares), 2).unflatten(2, (self.mixture.clusters, 2))
 
     @torch.no_grad()

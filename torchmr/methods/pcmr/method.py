@@ -68,6 +68,7 @@ class PCMR(Method):
         " randomization studies."
     )
     reweighted_by = "counts"
+    compiles_from: ClassVar = {"cpu": 1.2e8, "cuda": 6e8}
     inputs = ("background",)
     words: ClassVar = {"preferred": ("causal", "single")}
 

@@ -56,6 +56,7 @@ class Mixture(LatentObjective):
     random: bool = True
     intercept: bool = False
     weighted: bool = False
+    never_waits = True
 
     @property
     def direct(self) -> int:

@@ -62,16 +62,16 @@ class Sample:
         ratios, order = torch.where(x != 0, y / x, math.nan).sort(1)
         return ratios, order
 
-    def start_slopes(self, clusters: int, source: Tensor | None = None, counts: Tensor | None = None) -> Tensor:
-        """The j/(clusters + 1) quantiles of y/x, as [cluster, problem].
+    def start_slopes(self, clusters: int) -> Tensor:
+        """As [cluster, problem]."""
+        return ratio_quantiles(self.ratios[0], 1.0, clusters).T
 
-        For replicates of the pairs `source`, each variant is repeated `counts` times.
-        """
-        ratios, order = self.ratios if source is None else (part[source] for part in self.ratios)
-        repeats = ratios.isfinite().double()
-        cumulative = (repeats if counts is None else repeats * counts.gather(1, order)).cumsum(1)
-        levels = torch.arange(1, clusters + 1, dtype=ratios.dtype, device=ratios.device)
-        place = (cumulative[:, -1:] - 1) * levels / (clusters + 1)
-        ranks = torch.searchsorted(cumulative, torch.cat([place.floor(), place.ceil()], 1), right=True)
-        low, high = ratios.gather(1, ranks.clamp(max=ratios.shape[1] - 1)).chunk(2, 1)
-        return torch.lerp(low, high, place.frac()).masked_fill(cumulative[:, -1:] == 0, math.nan).T
+
+def ratio_quantiles(ratios: Tensor, counts: Tensor | float, clusters: int) -> Tensor:
+    """The j/(clusters + 1) quantiles of ascending ratios that are each repeated `counts` times: [problem, cluster]."""
+    cumulative = (ratios.isfinite().double() * counts).cumsum(1)
+    levels = torch.arange(1, clusters + 1, dtype=ratios.dtype, device=ratios.device)
+    place = (cumulative[:, -1:] - 1) * levels / (clusters + 1)
+    ranks = torch.searchsorted(cumulative, torch.cat([place.floor(), place.ceil()], 1), right=True)
+    low, high = ratios.gather(1, ranks.clamp(max=ratios.shape[1] - 1)).chunk(2, 1)
+    return torch.lerp(low, high, place.frac()).masked_fill(cumulative[:, -1:] == 0, math.nan)
