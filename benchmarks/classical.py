@@ -87,7 +87,7 @@ def peers_classical(device: torch.device) -> Iterator[Line]:
 
     pairs = mr.simulate.lova(200).data
     first = pairs[:1]
-    one = peer.mr_input(*(getattr(pairs, name)[0].numpy() for name in list(pairs.AXES)[:4]))
+    one = peer.mr_input(*(getattr(pairs, name)[0].numpy() for name in list(pairs.COLUMNS)[:4]))
     for method, call in (
         ("ivw", lambda: peer.mr_ivw(one)),
         ("egger", lambda: peer.mr_egger(one)),

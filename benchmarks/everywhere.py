@@ -46,7 +46,7 @@ def data(name: str, pairs: int, snps: int, kind: str = "usual", device: str | to
     y = (0 if kind == "null" else 0.15) * x + direct
     sizes = 3 * (snps / 3) ** draw(torch.rand, 1) if kind == "ragged" else snps
     mask, first, last = torch.arange(snps, device=device) < sizes, trait(x, 0.003), trait(y, 0.006)
-    if (accepts := mr.METHODS[name].accepts) is mr.Pairs:
+    if (accepts := mr.METHODS[name].needs.data or mr.Pairs) is mr.Pairs:
         return mr.Pairs(*first, *last, mask, n_exposure=1e5, n_outcome=5e4)
     middle = trait(0.4 * x + 0.03 * draw(torch.randn, snps) * (accepts is mr.Traits), 0.005)
     if accepts is mr.GroupedPairs:

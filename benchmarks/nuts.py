@@ -69,7 +69,7 @@ def _int2mr(data: mr.GroupedPairs) -> Any:
     import numpyro
     import numpyro.distributions as dist
 
-    x, sx, y, sy, shares = (getattr(data, name)[0].numpy() for name in list(data.AXES)[:5])
+    x, sx, y, sy, shares = (getattr(data, name)[0].numpy() for name in list(data.COLUMNS)[:5])
     z, noise = np.vstack([x, y.T]), np.vstack([sx, sy.T]) ** 2
     scales = np.sqrt([np.mean(x**2), *np.median(sy**2, axis=0)])
     effect = dist.Normal(0, 100 * np.sqrt(np.mean(y**2) / np.mean(x**2)))

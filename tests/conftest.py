@@ -1,4 +1,6 @@
 import os
+from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -47,3 +49,34 @@ def scz_background():
 @pytest.fixture(scope="session")
 def files(tmp_path_factory):
     return mr.simulate.files(tmp_path_factory.mktemp("gwas"))
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """Counts what the pipeline and a scan do: the files read, the exposures clumped and the pairs fitted."""
+    from torchmr.gwas import choosing, reading
+    from torchmr.scanning.tasks import Scan
+
+    done = SimpleNamespace(read=[], clumped=0, fitted=Counter())
+    read_rows, clump, fit_pairs = reading.read_rows, choosing.clump, Scan._fit_pairs
+
+    def reading_counted(path, *arguments):
+        done.read.append(path.name)
+        return read_rows(path, *arguments)
+
+    def clumping_counted(*arguments, **options):
+        done.clumped += 1
+        return clump(*arguments, **options)
+
+    def fitting_counted(self, stage, pairs, *arguments):
+        done.fitted[stage] += len(pairs)
+        return fit_pairs(self, stage, pairs, *arguments)
+
+    def reset():
+        done.read, done.clumped, done.fitted = [], 0, Counter()
+
+    done.reset = reset
+    monkeypatch.setattr(reading, "read_rows", reading_counted)
+    monkeypatch.setattr(choosing, "clump", clumping_counted)
+    monkeypatch.setattr(Scan, "_fit_pairs", fitting_counted)
+    return done

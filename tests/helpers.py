@@ -84,3 +84,13 @@ def train(likelihood, data, steps, rate=0.05):
         optimiser.zero_grad()
         (-likelihood(data).sum()).backward()
         optimiser.step()
+
+
+def assert_same_folder(first, second):
+    """Two results folders hold the same tables and counts."""
+    first, second = (mr.open_results(getattr(each, "path", each)) for each in (first, second))
+    for table in ("results", "instruments", "variants"):
+        pd.testing.assert_frame_equal(getattr(first, table)(), getattr(second, table)(), rtol=1e-7, atol=1e-300)
+    # The studies that gave results are listed by tokens, which belong to a folder.
+    assert first.summary | {"answered": 0} == second.summary | {"answered": 0}
+    assert len(pd.read_csv(first.path / "results.csv")) == len(first.results())

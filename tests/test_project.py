@@ -1,53 +1,46 @@
 """The layers hold, and the documented code runs."""
 
 import ast
+import graphlib
 import json
 import re
 import runpy
 import subprocess
 import sys
 
+import grimp
 import pytest
 from helpers import ROOT, shared
 from matplotlib import pyplot
 
 import torchmr as mr
 
-ALLOWED = {
-    "data": set(),
-    "inference": set(),
-    "gwas": {"data"},
-    "methods": {"data", "inference"},
-    "simulate": {"data", "inference"},
-    "scanning": {"data", "inference", "gwas", "methods"},
-    "enrichment": {"data", "gwas", "scanning"},
-    "plot": {"data", "inference", "methods", "scanning"},
-    "report": {"data", "plot", "scanning", "methods"},
-    "cli": {"scanning", "report", "gwas", "data", "inference", "methods", "simulate"},
-}
-# What a layer knows nothing of.
-UNKNOWN = {
-    "inference": ["pandas"],
-    "gwas": ["torch"],
-    "methods": ["pathlib", "cyclopts"],
-    "scanning": [r"torchmr\.methods\.(?!(base|registry|driver|diagnostics|background)\.)\w+"],
-    "cli": ["torch", "numpy", "scipy"],
-}
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
 
 
-@pytest.mark.parametrize("layer", [path.parent.name for path in sorted(ROOT.glob("torchmr/*/__init__.py"))])
-def test_a_layer_imports_only_from_those_above_it(layer):
-    modules = set()
-    for path in (ROOT / "torchmr" / layer).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom | ast.Import):
-                assert not getattr(node, "level", 0), f"{path} has a relative import"
-                within = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                modules |= {within + alias.name for alias in node.names}
-    used = {name.split(".")[1] for name in modules if name.startswith("torchmr.")} - {"__version__", layer}
-    assert used <= ALLOWED[layer] <= set(list(ALLOWED)[: list(ALLOWED).index(layer)])
-    assert not [name for name in modules for unknown in UNKNOWN.get(layer, ()) if re.match(rf"{unknown}(\.|$)", name)]
+def test_no_files_import_each_other():
+    """The layers themselves are import-linter's contracts, in pyproject.toml."""
+    graph = grimp.build_graph("torchmr", cache_dir=None)
+    modules = graph.modules - {"torchmr"}  # whose names load on first use
+    graphlib.TopologicalSorter(
+        {name: graph.find_modules_directly_imported_by(name) & modules for name in modules}
+    ).prepare()
+
+
+def test_the_tests_mirror_the_layers():
+    layers = {path.parent.name for path in ROOT.glob("torchmr/*/__init__.py")}
+    assert {path.parent.name for path in ROOT.glob("tests/*/test_*.py")} == layers
+
+
+def test_only_the_defaults_and_the_methods_themselves_name_a_method():
+    # The sensitivity analysis also takes published estimates, whose estimator the user names.
+    exempt = ("methods/", "simulate/", "defaults.py", "cli/simulate.py", "cli/sensitivity.py", "analysis/sensitivity/")
+    for path in (ROOT / "torchmr").rglob("*.py"):
+        if not path.relative_to(ROOT / "torchmr").as_posix().startswith(exempt):
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.Compare | ast.Subscript | ast.Dict | ast.Call):
+                    parts = [part.value for part in ast.iter_child_nodes(node) if isinstance(part, ast.Constant)]
+                    assert not set(parts) & set(mr.METHODS), f"{path}, line {node.lineno}"
 
 
 def test_a_fit_imports_none_of_the_heavy_libraries():

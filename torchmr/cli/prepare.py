@@ -1,38 +1,35 @@
 """`torchmr prepare`."""
 
-import json
 import os
 import sys
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from torchmr import __version__
-from torchmr.cli.shared import Several, Switch, check_outputs, note
+from torchmr import defaults
+from torchmr.cli.options import CHOOSING, ChoosingOptions, Relating
+from torchmr.cli.shared import Listed, Settings, Several, Switch, check_outputs, configured, note
 
-BACKGROUND_VARIANTS = 50_000
-READ_OPTIONS = {"trait": str, "n": float, "case_fraction": float}
+READ_OPTIONS = {"trait": str, "n": float, "case_fraction": float, "scale": str}
 
 
 def prepare(
     *,
     exposure: Several,
     outcome: Several,
-    ld: str,
+    ld: str | None = None,
     out: Path | None = None,
-    p: float = 5e-8,
-    r2: float = 0.001,
-    kb: float = 10_000,
+    method: Listed = (),
+    settings: Settings = (),
+    choosing: ChoosingOptions = CHOOSING,
     select: Several = (),
-    region: str | None = None,
-    missing: Literal["drop", "distance"] = "drop",
-    palindromes: Literal["frequency", "forward", "drop"] = "frequency",
-    proxy_r2: float | None = None,
+    proportion: Several = (),
+    stages: Listed = (),
     column: Several = (),
     read: Several = (),
     background: Path | None = None,
     ld_matrix: Path | None = None,
     cache: Switch = False,
-    seed: int = 0,
+    seed: int = defaults.SEED,
     overwrite: Switch = False,
 ) -> None:
     """Select, clump and harmonise instruments from GWAS files.
@@ -44,29 +41,24 @@ def prepare(
     outcome
         The outcome's GWAS. For int2mr, several as NAME=FILE.
     ld
-        The reference panel: a PLINK bed or pgen prefix, a folder, or a pattern with {chrom}.
+        The reference panel: a PLINK bed or pgen prefix, a folder, or a pattern with {chrom}. Without one, the
+        exposure's file must hold instruments that are already chosen.
     out
         The .csv, .tsv or .parquet file to write, with its settings beside it as .json. By default CSV is printed.
-    p
-        The largest p-value of an instrument.
-    r2
-        Variants with at least this r2 are clumped,
-    kb
-        if they are closer than this.
+    method
+        The methods that will be fitted, so that each gets the variants, LD and background that it needs.
+    settings
+        A method's option, as for torchmr fit.
     select
         Select from these other GWAS instead of from the exposure's.
-    region
-        Select only within CHR:FROM-TO.
-    missing
-        Drop the variants that the panel lacks, or clump them by distance.
-    palindromes
-        Orient A/T and C/G variants by frequency, assume the forward strand, or drop them.
-    proxy_r2
-        Use proxies with at least this r2 for variants that a study lacks.
+    proportion
+        For int2mr: each outcome study's share of group 1, such as men=1 women=0.
+    stages
+        For flowmr: the stage of each exposure and then of the outcome, such as 0,0,1,2.
     column
         A file's column, as STUDY.ROLE=NAME, such as outcome.effect_allele=A2. Without STUDY, in every file.
     read
-        STUDY.trait=NAME, STUDY.n=SIZE or STUDY.case_fraction=SHARE.
+        STUDY.trait=NAME, STUDY.n=SIZE, STUDY.case_fraction=SHARE or STUDY.scale=log_odds.
     background
         Also write random variants of the same studies to this file.
     ld_matrix
@@ -78,46 +70,46 @@ def prepare(
     overwrite
         Replace files that exist.
     """
-    from torchmr.data.export import delimited, write_table
-    from torchmr.gwas.cache import checksum
-    from torchmr.gwas.prepare import prepare as run
-    from torchmr.gwas.reference import ld_matrix as correlations
+    from torchmr.gwas.prepare import prepare_studies
+    from torchmr.io.export import check_destination, delimited
+    from torchmr.io.prepared import record_file
+    from torchmr.io.studies import Study, absolute
 
-    exposures, outcomes = _named(exposure, "exposure"), _named(outcome, "outcome")
-    studies, selection = exposures | outcomes, _named(select, "select")
-    if len(studies | selection) < len(exposure) + len(outcome) + len(select):
+    sides = _named(exposure, "exposure"), _named(outcome, "outcome"), _named(select, "select")
+    files = {name: path for side in sides for name, path in side.items()}
+    if len(files) < len(exposure) + len(outcome) + len(select):
         raise ValueError("Every study needs a name of its own. Write NAME=FILE.")
-    inputs = [Path(path) for path in (studies | selection).values()]
-    check_outputs([out, background, ld_matrix], inputs, overwrite)
-    record = None if out is None else out.with_name(out.name + ".json")
-    if record is not None and record.exists() and not overwrite:
-        raise FileExistsError(f"{record} already exists. Choose another name, or pass --overwrite.")
-    settings: dict[str, Any] = {"p": p, "r2": r2, "kb": kb, "region": region, "missing": missing}
-    settings |= {"palindromes": palindromes, "proxy_r2": proxy_r2, "seed": seed}
-    settings["select"] = selection or (exposures if len(exposures) > 1 else None)
-    settings["options"] = _options(studies | selection, column, read, cache)
-    # The names of one exposure and one outcome label the pair, whose columns keep their usual names.
-    names = dict(zip(("exposure", "outcome"), studies, strict=True)) if len(studies) == 2 else {}
-    studies |= {side: studies.pop(name) for side, name in names.items()}
-    settings["options"] |= {side: settings["options"].pop(name) for side, name in names.items()}
-    instruments, sample = run(studies, ld, background=BACKGROUND_VARIANTS * bool(background), **settings)
-
-    for side, name in reversed(names.items()):
-        if name != side and side not in instruments:
-            instruments.insert(0, side, name)
-
-    matrix = None if ld_matrix is None else correlations(instruments, ld, palindromes).rename_axis("snp").reset_index()
-    for table, path in ((sample, background), (matrix, ld_matrix), (instruments, out)):
-        if table is not None and path is not None:
-            write_table(table, path)
+    places = {"background": background, "ld_matrix": ld_matrix}
+    check_outputs([out, *places.values()], map(Path, files.values()), overwrite)
+    if out is not None:
+        check_destination(record_file(out), overwrite, (".json",))
+    options, related = _options(files, column, read), Relating(proportion=proportion, stages=stages).options
+    exposures, outcomes, selection = ([Study(n, absolute(files[n]), **options[n]) for n in side] for side in sides)
+    prepared = prepare_studies(
+        exposures,
+        outcomes,
+        selection,
+        panel=ld,
+        methods=configured(method, settings),
+        background=None if background is None else defaults.BACKGROUND_VARIANTS,
+        ld_matrix=ld_matrix is not None,
+        proportion=related["proportion"],
+        stages=related["stages"],
+        seed=seed,
+        cache=cache,
+        **choosing.options,
+    )
+    if out is not None:
+        for path in prepared.save(out, overwrite=overwrite, **places):
             note(f"Wrote {path}.")
-    if record is None:
-        sys.stdout.write(delimited(instruments))
         return
-    checksums = {str(path): checksum(path.expanduser()) for path in inputs}
-    about = {"torchmr": __version__, "studies": studies, "ld": ld, **settings, "sha256": checksums}
-    about |= {str(key): value for key, value in instruments.attrs.items()}
-    record.write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
+    if unwritten := [role for role in list(prepared.tables)[1:] if places.get(role) is None]:
+        raise ValueError(f"The methods need more than one table ({', '.join(unwritten)}). Give --out.")
+    for role, place in places.items():
+        if place is not None:
+            prepared.write(role, place)
+            note(f"Wrote {place}.")
+    sys.stdout.write(delimited(prepared.instruments))
 
 
 def _named(entries: tuple[str, ...], side: str) -> dict[str, str]:
@@ -130,8 +122,8 @@ def _named(entries: tuple[str, ...], side: str) -> dict[str, str]:
     return named
 
 
-def _options(files: dict[str, str], columns: tuple[str, ...], others: tuple[str, ...], cache: bool) -> dict[str, Any]:
-    options: dict[str, Any] = {name: {"columns": {}, "cache": cache} for name in files}
+def _options(files: dict[str, str], columns: tuple[str, ...], others: tuple[str, ...]) -> dict[str, Any]:
+    options: dict[str, Any] = {name: {"columns": {}} for name in files}
     for flag, entry in [*(("--column", each) for each in columns), *(("--read", each) for each in others)]:
         key, equals, value = entry.partition("=")
         study, _, option = key.rpartition(".")

@@ -2,12 +2,14 @@
 
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
-from torchmr.cli.shared import Failed, Settings, Several, Switch, configured, counted, layout, note
+from torchmr import defaults
+from torchmr.cli.options import CHOOSING, RELATING, ChoosingOptions, RelatingOptions
+from torchmr.cli.shared import Failed, Listed, Settings, Several, Switch, configured, note
 
 if TYPE_CHECKING:
-    from torchmr.scanning.folder import ResultsFolder
+    from torchmr.io.folder import ResultsFolder
 
 SHOWN = 10  # failures and cautions; summary.json has them all
 
@@ -20,25 +22,19 @@ def scan(
     manifest: Path | None = None,
     ld: str | None = None,
     instruments: Path | None = None,
-    method: str | None = None,
+    method: Listed = (),
     settings: Settings = (),
-    follow_up: str | None = None,
+    follow_up: Listed = (),
     follow_set: Several = (),
     follow_p: float | None = None,
     follow_fdr: float | None = None,
-    p: float = 5e-8,
-    r2: float = 0.001,
-    kb: float = 10_000,
-    missing: Literal["drop", "distance"] = "drop",
-    palindromes: Literal["frequency", "forward", "drop"] = "frequency",
+    choosing: ChoosingOptions = CHOOSING,
+    select: Several = (),
     column: Several = (),
     background: str | None = None,
-    proportion: Several = (),
-    traits: str | None = None,
-    stages: str | None = None,
-    noise_corr: Path | None = None,
-    seed: int = 0,
-    device: str = "auto",
+    relating: RelatingOptions = RELATING,
+    seed: int = defaults.SEED,
+    device: str = defaults.DEVICE,
     cache: Switch = False,
     shard: str | None = None,
     scheduler: str | None = None,
@@ -48,7 +44,9 @@ def scan(
     dry_run: Switch = False,
     overwrite: Switch = False,
 ) -> None:
-    """Fit many exposures against many outcomes. The same command resumes after an interruption.
+    """Fit many exposures against many outcomes.
+
+    The same command resumes after an interruption. With more studies, or a mended file, it does only what is missing.
 
     Parameters
     ----------
@@ -61,11 +59,12 @@ def scan(
     manifest
         A table of files, with the columns file and role, and optionally name, n, trait and column overrides.
     ld
-        The reference panel: a PLINK bed or pgen prefix, a folder, or a pattern with {chrom}.
+        The reference panel: a PLINK bed or pgen prefix, a folder, or a pattern with {chrom}. Without one, the
+        exposures' files must hold instruments that are already chosen.
     instruments
         Instead of GWAS files, one instrument table.
     method
-        Methods for every pair, separated by commas. By default ivw,egger.
+        Methods for every pair, separated by commas. --dry-run shows the default ones.
     settings
         A method's option, such as n_boot=0 or pcmr.clusters=3. May be repeated.
     follow_up
@@ -75,29 +74,13 @@ def scan(
     follow_p
         Follow up the pairs with a p-value up to this.
     follow_fdr
-        Follow up the pairs within this false discovery rate; 0.05 if neither is given.
-    p
-        The largest p-value of an instrument.
-    r2
-        Variants with at least this r2 are clumped,
-    kb
-        if they are closer than this.
-    missing
-        Drop the variants that the panel lacks, or clump them by distance.
-    palindromes
-        Orient A/T and C/G variants by frequency, assume the forward strand, or drop them.
+        Follow up the pairs within this false discovery rate, which is the test if neither is given.
+    select
+        Select every exposure's instruments from these other GWAS. A manifest can give each exposure its own.
     column
         A column of every file, as ROLE=NAME, such as effect_allele=A1.
     background
-        How many random variants to draw for pcmr, int2mr and flowmr (20000); with --instruments, a table of them.
-    proportion
-        For int2mr: each outcome study's share of group 1, such as men=1 women=0.
-    traits
-        For flowmr with --instruments: the traits in time order, separated by commas.
-    stages
-        For flowmr: the stage of each exposure and then of the outcome, such as 0,0,1,2.
-    noise_corr
-        A table of the correlations of the studies' errors, with their names as its header.
+        How many random variants to draw for the methods that use them; with --instruments, a table of them.
     seed
         Fixes all resampling.
     device
@@ -117,23 +100,24 @@ def scan(
     dry_run
         Check every header and print the plan.
     overwrite
-        Replace another analysis in the folder.
+        Replace another analysis in the folder, once the new one is whole.
     """
     from torchmr.scanning.api import scan as run
+    from torchmr.scanning.api import usual_methods
 
     started = time.perf_counter()
-    usual = "flowmr" if stages else "int2mr" if proportion else "mv_ivw,mv_egger" if traits else "ivw,egger"
     if any("=" not in entry for entry in column):
         raise ValueError("Write --column ROLE=NAME. A manifest can name each file's own columns.")
     options: dict[str, Any] = {
-        "methods": configured(method or usual, settings),
-        "follow_up": configured(follow_up or "", follow_set),
+        "methods": configured(method or usual_methods(instruments, **relating.options), settings),
+        "follow_up": configured(follow_up, follow_set),
         "columns": {role: name or None for role, _, name in (entry.partition("=") for entry in column)},
         "background": int(background) if background and background.isdigit() else background,
-        **layout(proportion, traits, stages, noise_corr),
+        **choosing.options,
+        **relating.options,
     }
     options |= {"manifest": manifest, "instruments": instruments, "follow_p": follow_p, "follow_fdr": follow_fdr}
-    options |= {"p": p, "r2": r2, "kb": kb, "missing": missing, "palindromes": palindromes, "seed": seed}
+    options |= {"select": select or None, "seed": seed}
     options |= {"device": device, "cache": cache, "shard": shard, "scheduler": scheduler, "workers": workers}
     options |= {"task_size": task_size, "overwrite": overwrite, "dry_run": dry_run}
     found = run(exposure or None, outcome or None, ld, out=out, load=False, **options)
@@ -145,7 +129,7 @@ def scan(
         summarise(found, started)
 
 
-def merge(folder: Path, /, *, device: str = "auto") -> None:
+def merge(folder: Path, /, *, device: str = defaults.DEVICE) -> None:
     """Join the shards of a scan, after doing any follow-up that they left.
 
     Parameters
@@ -162,6 +146,8 @@ def merge(folder: Path, /, *, device: str = "auto") -> None:
 
 
 def summarise(folder: "ResultsFolder", started: float) -> None:
+    from torchmr.data.summary import counted
+
     summary = folder.summary
     note(f"{counted(summary['pairs'], 'pair')} in {folder.path}, after {time.perf_counter() - started:.1f} s.")
     if folder.settings["analysis"]["follow_up"]:
@@ -175,14 +161,16 @@ def summarise(folder: "ResultsFolder", started: float) -> None:
         ("warning", [f"{each['name']}: {text}" for each in inputs for text in each.get("notes", ())]),
         ("failed", [f"{each['name']}: {each['error']}" for each in inputs if each.get("error")]),
     ):
-        for line in lines[:SHOWN] + [f"and {len(lines) - SHOWN:,} more, in summary.json."] * (len(lines) > SHOWN):
+        if len(lines) > SHOWN:
+            lines = [*lines[:SHOWN], f"and {len(lines) - SHOWN:,} more, in summary.json."]
+        for line in lines:
             note(f"torchmr: {kind}: {line}")
     if summary["failed_pairs"]:
         raise Failed(f"{counted(summary['failed_pairs'], 'pair')} failed. The results' reason column says why.")
 
 
 def _print_plan(files: Any) -> None:
-    from torchmr.data.summary import printable
+    from torchmr.data.summary import counted, printable
 
     plan, roles = files.attrs, files["role"].value_counts(sort=False)
     for file in files.fillna("").itertuples():

@@ -75,11 +75,11 @@ def sensitivity(
     overwrite
         Replace the --out file if it exists.
     """
-    from torchmr.cli.reading import read
-    from torchmr.data.export import SEPARATORS, delimited, write_table
+    from torchmr.analysis.sensitivity.analysis import Sensitivity
     from torchmr.data.pairs import Pairs
-    from torchmr.methods.ivw import IVW
-    from torchmr.methods.sensitivity.analysis import Sensitivity
+    from torchmr.io.export import SEPARATORS, delimited, write_table
+    from torchmr.io.prepared import Prepared
+    from torchmr.methods.univariable.ivw import IVW
 
     check_outputs([out], [table], overwrite)
     published = _lists(ci=ci, measured_effect=measured_effect, own_effect=own_effect, maf=maf)
@@ -95,7 +95,11 @@ def sensitivity(
         )
     if confounder and not confounder_outcome:
         raise ValueError("--confounder needs --confounder-outcome, the confounder's effect on the outcome.")
-    result = None if table is None else IVW()(read(table, Pairs.from_table))
+    result = (
+        None
+        if table is None
+        else IVW()(Prepared.of(table).for_methods([IVW.needs]).inputs(Pairs, {}).data_for(IVW.needs))
+    )
     analysis = Sensitivity(result, estimate=estimate, estimator=estimator, **published)
     tables = {"grid": analysis.grid, "quartiles": analysis.quartiles, "tipping": analysis.tipping_points}
     frame = tables[show](**tried, **confounders)

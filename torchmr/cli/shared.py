@@ -11,6 +11,7 @@ from cyclopts import Parameter
 
 Settings = Annotated[tuple[str, ...], Parameter(name="--set", negative=(), json_list=False)]
 Several = Annotated[tuple[str, ...], Parameter(negative=(), consume_multiple=True, json_list=False)]
+Listed = Annotated[tuple[str, ...], Parameter(negative=(), json_list=False)]
 Switch = Annotated[bool, Parameter(negative=())]
 
 
@@ -24,45 +25,17 @@ def note(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+def listed(entries: Sequence[str]) -> list[str]:
+    """The parts of an option whose values are separated by commas."""
+    return [part.strip() for entry in entries for part in entry.split(",") if part.strip()]
 
 
-def configured(methods: str, settings: Iterable[str]) -> list[Any]:
+def configured(methods: Sequence[str], settings: Iterable[str]) -> list[Any]:
     """Modules from `--method` and `--set`."""
     from torchmr.methods.registry import method_class
 
-    classes = {cls.name: cls for cls in map(method_class, filter(str.strip, methods.split(",")))}
+    classes = {cls.name: cls for cls in map(method_class, listed(methods))}
     return [classes[name](**options) for name, options in distribute(settings, classes).items()]
-
-
-def layout(
-    proportion: Sequence[str], traits: str | None, stages: str | None, noise_corr: Path | None
-) -> dict[str, Any]:
-    """The options that say how several studies or traits relate."""
-    return {
-        "proportion": _shares(proportion) or None,
-        "traits": traits and [name.strip() for name in traits.split(",")],
-        "stages": [_number("--stages", stage) for stage in stages.split(",")] if stages else None,
-        "noise_corr": noise_corr,
-    }
-
-
-def _shares(settings: Sequence[str]) -> dict[str, float]:
-    shares = {}
-    for setting in ",".join(settings).split(",") if settings else ():
-        name, equals, share = setting.partition("=")
-        if not equals or name.strip() in shares:
-            raise ValueError(f"Cannot use --proportion {setting}. Write NAME=SHARE once for each study, as in men=1.")
-        shares[name.strip()] = _number("--proportion", share)
-    return shares
-
-
-def _number(flag: str, text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        raise ValueError(f"{flag} needs numbers, not {text!r}.") from None
 
 
 def distribute(
@@ -95,7 +68,7 @@ def _value(text: str) -> Any:
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None], overwrite: bool) -> None:
-    from torchmr.data.export import check_destination
+    from torchmr.io.export import check_destination
 
     taken = [path.resolve() for path in inputs if path is not None]
     for path in filter(None, outputs):

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from torchmr import defaults
 from torchmr.cli.shared import Settings, Switch, check_outputs, distribute, note
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ def simulate(
     *,
     pairs: int = 1,
     settings: Settings = (),
-    seed: int = 0,
+    seed: int = defaults.SEED,
     out: Path | None = None,
     background: Path | None = None,
     overwrite: Switch = False,
@@ -44,7 +45,7 @@ def simulate(
     overwrite
         Replace files that exist.
     """
-    from torchmr.data.export import delimited, write_table
+    from torchmr.io.export import delimited, write_table
     from torchmr.simulate import DESIGNS
 
     if design not in DESIGNS:

@@ -8,16 +8,18 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from torchmr.data.block import Axes
+from torchmr.data.columns import LABELS, Declared
 from torchmr.data.labels import Labels
 
 
-def eager(tensor: Tensor) -> bool:
+def is_concrete(tensor: Tensor) -> bool:
     """Whether a tensor's values can be checked, which they cannot under torch.compile or torch.func."""
     return not (torch.compiler.is_compiling() or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
 
 
-def as_tensor(name: str, value: Any, device: torch.device) -> Tensor:
+def as_tensor(name: str, value: Any, device: torch.device, *, mask: bool = False) -> Tensor:
+    if isinstance(value, int | float) and not mask:  # without NumPy, which torch.compile cannot always trace
+        return torch.full((), value, dtype=torch.float64, device=device)
     if isinstance(value, list | tuple) and any(isinstance(item, Tensor) and item.requires_grad for item in value):
         raise ValueError(f"{name} is a list of tensors that record gradients. Join them with torch.stack.")
     if not isinstance(value, Tensor):
@@ -34,14 +36,14 @@ def as_tensor(name: str, value: Any, device: torch.device) -> Tensor:
             ) from None
     if value.is_complex():
         raise ValueError(f"{name} must be real, not {value.dtype}.")
-    if name != "mask":
+    if not mask:
         return value.to(device, None if value.is_floating_point() else torch.float64)
-    if value.dtype != torch.bool and eager(value) and not ((value == 0) | (value == 1)).all():
+    if value.dtype != torch.bool and is_concrete(value) and not ((value == 0) | (value == 1)).all():
         raise ValueError("mask must be True for the variants to use and False for the others.")
     return value.to(device, torch.bool)
 
 
-def check_indexes(values: Mapping[str, Any], axes: Axes) -> None:
+def check_indexes(values: Mapping[str, Any], axes: Mapping[str, tuple[str, ...]]) -> None:
     """Inputs are matched by position, which would mix up variants or traits whose pandas labels differ."""
     seen: dict[str, tuple[str, pd.Index]] = {}
     for name, value in values.items():
@@ -61,17 +63,16 @@ def check_indexes(values: Mapping[str, Any], axes: Axes) -> None:
                 )
 
 
-def measure(columns: Mapping[str, Tensor], axes: Axes) -> tuple[torch.Size, dict[str, int]]:
+def measure(columns: Mapping[str, Tensor], declared: Declared) -> tuple[torch.Size, dict[str, int]]:
     """Check that the shapes agree. Returns the batch shape and the length of each named axis."""
 
     def found() -> str:
         return "The shapes are: " + ", ".join(f"{name} {list(column.shape)}" for name, column in columns.items()) + "."
 
-    batches = {}
+    batches, axes = {}, {name: declared[name].axes for name in columns}
     lengths: dict[str, int] = {}
     for name, column in columns.items():
-        # One standard error or sample size may stand for all variants; one effect may not.
-        repeats, layout = name.startswith(("se", "n_", "mask", "rho")), f"[..., {', '.join(axes[name])}]"
+        repeats, layout = declared[name].repeats, f"[..., {', '.join(axes[name])}]"
         if column.ndim < len(axes[name]) and not repeats:
             raise ValueError(f"{name} must have the shape {layout}. {found()}")
         for axis, length in zip(reversed(axes[name]), reversed(column.shape), strict=False):
@@ -84,7 +85,7 @@ def measure(columns: Mapping[str, Tensor], axes: Axes) -> tuple[torch.Size, dict
         shape = _broadcast(*batches.values())
     except ValueError:
         raise ValueError(f"The leading axes do not broadcast. {found()}") from None
-    effects = _broadcast((1,), *(batch for name, batch in batches.items() if name.startswith("beta")))
+    effects = _broadcast((1,), *(batch for name, batch in batches.items() if declared[name].role == "effect"))
     for name, column in columns.items():
         upright = axes[name] == ("snp",) and column.shape[-2:] == (lengths["snp"], 1)
         if upright and effects[-1] != lengths["snp"] > 1:
@@ -104,7 +105,7 @@ def fit_labels(name: str, values: Any, own: tuple[int, ...], whole: tuple[int, .
     if len(shape) == 1 and shape[0] == np.prod(own):
         return Labels(labels.codes.reshape(own), labels.names)
     fits = len(shape) <= len(whole) and all(a in (1, b) for a, b in zip(shape[::-1], whole[::-1], strict=False))
-    if labels.codes.size == 1 and name != "snp":
+    if labels.codes.size == 1 and not LABELS[name].per_variant:
         return Labels(labels.codes.reshape(()), labels.names)
     if not fits:
         raise ValueError(

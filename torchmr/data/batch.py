@@ -1,9 +1,7 @@
 """What every kind of summary data shares: a batch of ragged problems that broadcast and carry names."""
 
 import copy
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,58 +9,60 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from torchmr.data.arrays import as_tensor, check_indexes, eager, fit_labels, measure
-from torchmr.data.block import Axes, Block, size_groups
+from torchmr.data.arrays import as_tensor, check_indexes, fit_labels, is_concrete, measure
+from torchmr.data.block import Block, size_groups
+from torchmr.data.columns import LABELS, SCALES, SNP, VARIANT_LABELS, Declared, table_names
+from torchmr.data.declarations import Selection
 from torchmr.data.labels import Labels
+from torchmr.data.ragged import Ragged, Rows, VariantRows
 from torchmr.data.table import Table, canonical
 
 CPU = torch.device("cpu")
 
 
-@dataclass(frozen=True)
-class Rows:
-    """The layout of data from a table: each pair's variants follow one another, without padding."""
-
-    sizes: Tensor  # [pair]
-    dropped: Tensor  # [pair]; rows of the table that were left out
-    reasons: dict[str, int] = field(default_factory=dict)
-    starts: Tensor = field(init=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "starts", self.sizes.cumsum(0) - self.sizes)
-
-
 class Batch:
-    """Named tensors whose leading axes broadcast to `batch_shape`, and whose other axes are in `AXES`.
+    """Named tensors whose leading axes broadcast to `batch_shape`, and whose other axes are as `COLUMNS` declares.
 
     The inputs are kept as given and are cleaned a block at a time, so gradients reach them and a grid is
-    never copied out. Data from a table stay unpadded until a column is asked for as a tensor.
+    never copied out. Data from a table are stored without padding.
     """
 
-    AXES: ClassVar[Axes]
-    STATE: ClassVar[tuple[str, ...]] = ("AXES", "batch_shape", "lengths", "labels", "rows", "_padded")
+    COLUMNS: ClassVar[Declared]
+    STATE: ClassVar[tuple[str, ...]] = ("COLUMNS", "batch_shape", "lengths", "labels", "rows", "selection")
     batch_shape: torch.Size
-    labels: dict[str, Labels]  # exposure and outcome over the batch; snp over the variants too
+    labels: dict[str, Labels]  # by their names in `columns.LABELS`
     rows: Rows | None = None
-    _padded = True
+    selection: Selection | None = None
+    _ragged: Ragged | None = None
 
-    def _store(self, values: Mapping[str, Any], labels: Mapping[str, Any]) -> None:
-        given = {name: value for name, value in values.items() if value is not None}
-        for name in values:
-            if name.startswith(("beta", "se")) and name not in given:
+    def _store(self, inputs: Mapping[str, Any]) -> None:
+        """Check and keep the columns, labels and selection among the inputs, of which None stands for absent."""
+        given = {name: inputs[name] for name in self.COLUMNS if inputs.get(name) is not None}
+        for name, column in self.COLUMNS.items():
+            if column.role in ("effect", "error") and name not in given:
                 raise ValueError(f"{name} is required.")
         devices = {value.device for value in given.values() if isinstance(value, Tensor)}
         if len(devices) > 1:
             raise ValueError(f"The inputs are on several devices ({', '.join(sorted(map(str, devices)))}).")
-        check_indexes(given, self.AXES)
+        check_indexes(given, {name: self.COLUMNS[name].axes for name in given})
         device = devices.pop() if devices else CPU
-        self._columns = {name: as_tensor(name, value, device) for name, value in given.items()}
-        self.batch_shape, self.lengths = measure(self._columns, self.AXES)
-        self.labels = {}
-        for name, value in labels.items():
-            if value is not None:
-                own, last = ((self.lengths["snp"],),) * 2 if name == "snp" else (self._own_shape(name), ())
-                self.labels[name] = fit_labels(name, value, own, (*self.batch_shape, *last))
+        self._columns = {
+            name: as_tensor(name, value, device, mask=self.COLUMNS[name].role == "mask")
+            for name, value in given.items()
+        }
+        self.batch_shape, self.lengths = measure(self._columns, self.COLUMNS)
+        self.labels, self.selection = {}, inputs.get("selection")
+        for name, label in LABELS.items():
+            if inputs.get(name) is None:
+                continue
+            if label.per_variant:
+                own, full = (self.lengths["snp"],), (*self.batch_shape, self.lengths["snp"])
+                self.labels[name] = fit_labels(name, inputs[name], own, full)
+            else:
+                self.labels[name] = fit_labels(name, inputs[name], self._own_shape(label.side), self.batch_shape)
+        for name in ("exposure_scale", "outcome_scale"):
+            if name in self.labels:
+                check_scales(name, self.labels[name].names)
 
     def _own_shape(self, side: str) -> tuple[int, ...]:
         """The batch axes along which the exposure's, or the outcome's, effects vary."""
@@ -83,19 +83,38 @@ class Batch:
         """The names of the studies behind the effect columns, in order."""
         return ("exposure", "outcome")
 
+    @property
+    def along(self) -> tuple[str, ...]:
+        """The names along the study or trait axis, if there is one."""
+        return ()
+
     @classmethod
     def from_table(cls, table: Table) -> Self:
+        raise NotImplementedError
+
+    @classmethod
+    def from_rows(cls, rows: VariantRows) -> Self:
         raise NotImplementedError
 
     def like(self, table: Table) -> Self:
         """Other variants of the same studies, such as a background."""
         return self.from_table(table)
 
-    def with_rows(self, rows: Rows, labels: Mapping[str, Labels]) -> Self:
+    @classmethod
+    def _flat_columns(cls, rows: VariantRows, along: Sequence[str] = ()) -> dict[str, Any]:
+        """The declared columns that the rows have, with those of several studies stacked."""
+        columns = {}
+        for name, column in cls.COLUMNS.items():
+            names = [canonical(each) for each in table_names(name, column, tuple(along))]
+            if names and all(each in rows.numbers for each in names):
+                values = [rows.numbers[each] for each in names]
+                columns[name] = values[0] if column.axes == SNP else np.stack(values, 1)
+        return columns
+
+    def _divided(self, rows: VariantRows) -> Self:
         """Declare that the variants of this unbatched data are those of several pairs, end to end."""
-        self.rows, self._padded, self.labels = rows, False, dict(labels)
-        self.batch_shape = rows.sizes.shape
-        self.lengths["snp"] = int(rows.sizes.max()) if len(rows.sizes) else 0
+        self.rows, self._ragged, self.labels = rows.rows, Ragged(rows.rows), dict(rows.labels)
+        self.batch_shape, self.lengths["snp"] = rows.rows.sizes.shape, self._ragged.width
         return self
 
     @property
@@ -105,7 +124,7 @@ class Batch:
     @property
     def dtype(self) -> torch.dtype:
         """The type of the estimates: float64 if any effect is, and otherwise float32."""
-        wide = any(v.dtype == torch.float64 for k, v in self._columns.items() if k.startswith("beta"))
+        wide = any(v.dtype == torch.float64 for k, v in self._columns.items() if self.COLUMNS[k].role == "effect")
         return torch.float64 if wide else torch.float32
 
     @property
@@ -123,26 +142,24 @@ class Batch:
     @property
     def transformed(self) -> bool:
         """Whether the data are inside a torch.func transform."""
-        return not torch.compiler.is_compiling() and not all(map(eager, self._columns.values()))
+        return not torch.compiler.is_compiling() and not all(map(is_concrete, self._columns.values()))
 
     def has(self, name: str) -> bool:
-        return name in self._columns
+        return name in self._columns or name in self.labels
 
     def column(self, name: str) -> Tensor | None:
-        """An input as a padded tensor. It is the stored one, so it can be asked to record a gradient."""
-        if not self._padded:
-            everything = torch.arange(len(self), device=self.device)
-            self._columns, self.labels = (self._pad(everything, self.lengths["snp"]), self._labels_at(everything))
-            self._padded = True
+        """An input as a padded tensor. Fits read this very tensor, so it can be edited or record a gradient."""
+        if self._ragged is not None and (name in self._columns or name == "mask"):
+            return self._ragged.lend(name, self._columns, self.COLUMNS, self.device)
         return self._columns.get(name)
 
     def __getattr__(self, name: str) -> Any:
-        if name in self.AXES:
+        if name in self.COLUMNS:
             return self.column(name)
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.AXES:
+        if name in self.COLUMNS:
             raise AttributeError(f"{name} cannot be replaced. Make a new {type(self).__name__}, or edit it in place.")
         super().__setattr__(name, value)
 
@@ -157,27 +174,27 @@ class Batch:
             raise TypeError(f"{type(self).__name__} is indexed by position. To choose by name, filter the table first.")
         index = self._positions()[key.to_numpy() if hasattr(key, "iloc") else key]
         taken, flat = copy.copy(self), index.flatten()
-        if self._padded:
+        if self._ragged is None:
             place = torch.unravel_index(flat, self.batch_shape) if self.batch_shape else (None,)
             columns = {
                 name: column.expand((*self.batch_shape, *column.shape[len(self.batch_shape) :]))[place]
                 for name, column in self._aligned().items()
             }
         else:
-            columns = self._pad(flat, self.lengths["snp"])
+            columns = self._ragged.padded(self._columns, self.COLUMNS, flat, self.lengths["snp"])
         taken._columns = {name: column.reshape((*index.shape, *column.shape[1:])) for name, column in columns.items()}
         taken.labels = {
             name: Labels(labels.codes.reshape((*index.shape, *labels.codes.shape[1:])), labels.names)
             for name, labels in self._labels_at(flat).items()
         }
-        taken.batch_shape, taken._padded = index.shape, True
+        taken.batch_shape, taken._ragged = index.shape, None
         if self.rows is not None:
             taken.rows = Rows(self.rows.sizes[flat.cpu()], self.rows.dropped[flat.cpu()])
         return taken
 
     def without(self, pair: Tensor, slot: Tensor) -> Self:
         """A copy with some variants masked, given by their pair's flat position and their place in it."""
-        mask, shape = self.column("mask"), (*self.batch_shape, self.lengths["snp"])
+        mask, shape = self.padded().get("mask"), (*self.batch_shape, self.lengths["snp"])
         kept = (
             torch.ones(shape, dtype=torch.bool, device=self.device)
             if mask is None
@@ -188,24 +205,29 @@ class Batch:
 
     def padded(self) -> dict[str, Tensor]:
         """The padded columns."""
-        if not torch.compiler.is_compiling():
-            self.column("mask")
-        return self._columns if self._padded else self._pad(self._positions(), self.lengths["snp"])
+        return self._columns if self._ragged is None else self.block().columns
 
     def with_column(self, name: str, column: Tensor) -> Self:
-        other, columns = object.__new__(type(self)), self.padded()
+        """A padded copy with one column added or replaced."""
+        other = object.__new__(type(self))
         for key in self.STATE:  # since torch.compile cannot trace copy.copy
             object.__setattr__(other, key, getattr(self, key))
-        other._columns = columns | {name: column}
-        if not self._padded:  # under torch.compile, which cannot trace the padding of the variants' names
-            other.labels, other._padded = {side: self.labels[side] for side in ("exposure", "outcome")}, True
+        other._columns = self.padded() | {name: column}
+        if self._ragged is not None and torch.compiler.is_compiling():  # which cannot trace the padding of names
+            other.labels = {key: labels for key, labels in self.labels.items() if key not in VARIANT_LABELS}
+        elif self._ragged is not None:
+            other.labels = self._labels_at(self._positions())
+        return other
+
+    def _converted(self, convert: Callable[[str, Tensor], Tensor]) -> Self:
+        other = copy.copy(self)
+        other._columns = {name: convert(name, column) for name, column in self._columns.items()}
+        other._ragged = None if self._ragged is None else self._ragged.converted(convert)
         return other
 
     def pin_memory(self) -> Self:
         """For `DataLoader(pin_memory=True)`."""
-        pinned = copy.copy(self)
-        pinned._columns = {name: column.contiguous().pin_memory() for name, column in self._columns.items()}
-        return pinned
+        return self._converted(lambda _, column: column.contiguous().pin_memory())
 
     def __getitems__(self, positions: list[int]) -> Self:
         """A `DataLoader` takes a whole batch of rows at once."""
@@ -213,26 +235,29 @@ class Batch:
 
     def with_ld(self, matrix: pd.DataFrame) -> Self:
         """A copy with signed correlations from a matrix labelled by variant, such as `ld_matrix` gives."""
-        if "ld" not in self.AXES or "snp" not in self.labels:
-            raise ValueError(f"An LD matrix needs Pairs or GroupedPairs with variant names, not this {self!r}.")
-        self.column("mask")
-        codes, names = self.labels["snp"].codes, self.labels["snp"].names.map(canonical)
+        if "snp" not in self.labels:
+            raise ValueError(f"An LD matrix needs data with variant names, not this {self!r}.")
+        labels = self.labels["snp"] if self._ragged is None else self._labels_at(self._positions())["snp"]
+        codes, names = labels.codes, labels.names.map(canonical)
         rows, columns = (axis.map(canonical).get_indexer(names)[codes] for axis in matrix.axes)
         absent = ((rows < 0) | (columns < 0)) & (codes >= 0)
         if absent.any():
-            raise ValueError(f"The LD matrix has no variant {self.labels['snp'].names[codes[absent][0]]}.")
+            raise ValueError(f"The LD matrix has no variant {labels.names[codes[absent][0]]}.")
         values = matrix.to_numpy(float)[rows[..., None], columns[..., None, :]]
         return self.with_column("ld", torch.from_numpy(values).to(self.device))
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Move to a device or convert to a floating type, with the arguments of `Tensor.to`."""
-        moved = copy.copy(self)
-        moved._columns = {name: column.to(*args, **kwargs) for name, column in self._columns.items()}
-        if not all(column.is_floating_point() for name, column in moved._columns.items() if name != "mask"):
+        target = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
+        if not target.is_floating_point():
             raise TypeError("Effects and standard errors need a floating type.")
-        if "mask" in moved._columns:
-            moved._columns["mask"] = moved._columns["mask"].bool()
-        return moved
+
+        def convert(name: str, column: Tensor) -> Tensor:
+            if self.COLUMNS[name].role in ("mask", "annotation"):  # float32 could not hold a position
+                return column.to(target.device, non_blocking=kwargs.get("non_blocking", False))
+            return column.to(*args, **kwargs)
+
+        return self._converted(convert)
 
     def __repr__(self) -> str:
         lengths = ", ".join(f"{axis}={length}" for axis, length in self.lengths.items())
@@ -267,57 +292,78 @@ class Batch:
         named = self.is_named("exposure"), self.is_named("outcome")
         return first.astype(str) + " -> " + second.astype(str) if all(named) else second if named[1] else first
 
-    def _snp_names(self, pair: np.ndarray, slot: np.ndarray) -> Any:
-        if "snp" not in self.labels:
-            return slot
-        labels = self.labels["snp"]
-        if self.rows is not None and not self._padded:
-            return labels.text(labels.codes[self.rows.starts.numpy()[pair] + slot])
+    def variant_labels(self, name: str, pair: np.ndarray, slot: np.ndarray) -> Labels:
+        """The "snp", "chrom" or alleles of some variants, given their pair's flat position and their place in it."""
+        labels = self.labels[name]
+        if self._ragged is not None:
+            return Labels(labels.codes[self._ragged.rows.starts.numpy()[pair] + slot], labels.names)
         place = np.unravel_index(pair, self.batch_shape) if self.batch_shape else ()
-        return labels.text(np.broadcast_to(labels.codes, (*self.batch_shape, self.lengths["snp"]))[(*place, slot)])
+        codes = np.broadcast_to(labels.codes, (*self.batch_shape, self.lengths["snp"]))
+        return Labels(codes[(*place, slot)], labels.names)
+
+    def _variant_text(self, name: str, pair: np.ndarray, slot: np.ndarray) -> pd.Index:
+        labels = self.variant_labels(name, pair, slot)
+        return labels.text(labels.codes)
 
     def variant_frame(self, pair: np.ndarray, slot: np.ndarray, values: Mapping[str, Any]) -> pd.DataFrame:
         """A table of per-variant values, given each row's flat pair position and its place in that pair."""
         columns = {side: self.pair_names(side, pair) for side in ("exposure", "outcome")}
-        return pd.DataFrame({**columns, "snp": self._snp_names(pair, slot), **values})
+        snp = self._variant_text("snp", pair, slot) if "snp" in self.labels else slot
+        return pd.DataFrame({**columns, "snp": snp, **values})
 
     def to_frame(self) -> pd.DataFrame:
         """The instrument table: a row for each variant that is not masked. Matrices such as `ld` are not in it."""
-        mask = self.column("mask")
-        shape = (*self.batch_shape, self.lengths["snp"])
-        kept = torch.ones(shape, dtype=torch.bool, device=CPU) if mask is None else mask.cpu().expand(shape)
-        values: dict[str, np.ndarray] = {}
-        for name, column in self._aligned().items():
-            if name != "mask" and self.AXES[name].count("snp") == 1:
-                rows = column.detach().cpu().expand((*shape, *column.shape[len(shape) :]))[kept]
-                values |= self._table_columns(name, rows.double().numpy())
+        columns, shape = self.block().columns, (*self.batch_shape, self.lengths["snp"])
+        kept = (
+            columns["mask"].cpu().expand(shape)
+            if "mask" in columns
+            else torch.ones(shape, dtype=torch.bool, device=CPU)
+        )
         pair, slot = kept.reshape(self.batch_shape.numel(), shape[-1]).numpy().nonzero()
+        values: dict[str, Any] = {
+            name: self._variant_text(name, pair, slot) for name in VARIANT_LABELS[1:] if name in self.labels
+        }
+        for name, column in columns.items():
+            if names := table_names(name, self.COLUMNS[name], self.along):
+                rows = column.detach().cpu().expand((*shape, *column.shape[len(shape) :]))[kept].double().numpy()
+                values |= zip(names, rows.reshape(len(rows), len(names)).T, strict=True)
+        if "pos" in values:
+            values["pos"] = pd.array(values["pos"].round(), "Int64")
+        for side in ("exposure", "outcome"):
+            if scale := self.labels.get(f"{side}_scale"):
+                values[f"scale_{side}"] = scale.text(scale.flat(self.batch_shape)[pair])
         return self.variant_frame(pair, slot, values)
 
-    def _table_columns(self, name: str, rows: np.ndarray) -> dict[str, np.ndarray]:
-        return {name: rows}
-
-    def blocks(self, budget: int, least: int, expanded: bool) -> Iterator[Block]:
+    def blocks(self, budget: int, least: int, expanded: bool, annotations: Collection[str] = ()) -> Iterator[Block]:
         """Cut into blocks of about `budget` elements, a pair counting as at least `least`.
 
         `expanded` says that the caller will copy out what is broadcast, so that it counts too.
         """
-        power = max(self.AXES[name].count("snp") for name in self._columns)
-        if self.rows is not None and not self._padded and len(self):
-            for index, width in size_groups(self.rows.sizes, budget, least, power):
+        power = max(self.COLUMNS[name].axes.count("snp") for name in self._columns)
+        if self._ragged is not None and len(self):
+            columns = self._among(self._columns, annotations)
+            for index, width in size_groups(self._ragged.rows.sizes, budget, least, power):
                 index = index.to(self.device)
-                yield Block(self._pad(index, width), self.AXES, index)
+                yield Block(self._ragged.padded(columns, self.COLUMNS, index, width), self.COLUMNS, index)
             return
         if expanded:
             least = max(least, self.lengths["snp"] ** power)
-        yield from self.block().split(budget, least)
+        yield from self.block(annotations).split(budget, least)
 
-    def block(self) -> Block:
-        """Everything as one block."""
+    def block(self, annotations: Collection[str] | None = None) -> Block:
+        """Everything as one block, with the named annotations or else all."""
         positions = self._positions()
+        if self._ragged is None:
+            return Block(self._among(self._aligned(), annotations), self.COLUMNS, positions)
+        columns = self._among(self._columns, annotations)
         return Block(
-            self._aligned() if self._padded else self._pad(positions, self.lengths["snp"]), self.AXES, positions
+            self._ragged.padded(columns, self.COLUMNS, positions, self.lengths["snp"]), self.COLUMNS, positions
         )
+
+    def _among(self, columns: dict[str, Tensor], annotations: Collection[str] | None) -> dict[str, Tensor]:
+        if annotations is None:
+            return columns
+        return {k: v for k, v in columns.items() if self.COLUMNS[k].role != "annotation" or k in annotations}
 
     def _positions(self) -> Tensor:
         return torch.arange(self.batch_shape.numel(), device=self.device).view(self.batch_shape)
@@ -326,39 +372,26 @@ class Batch:
         """Views of the padded columns with every batch axis present and the named axes at full length."""
         views = {}
         for name, column in self._columns.items():
-            own = [self.lengths[axis] for axis in self.AXES[name]]
+            own = [self.lengths[axis] for axis in self.COLUMNS[name].axes]
             missing = len(self.batch_shape) + len(own) - column.ndim
             views[name] = column[(None,) * missing].expand((*[-1] * len(self.batch_shape), *own))
         return views
 
-    def _places(self, index: Tensor, width: int) -> tuple[Tensor, Tensor]:
-        """Where the first `width` variants of some unpadded pairs are stored, and which of them exist."""
-        assert self.rows is not None
-        starts, sizes = (values.to(index.device)[index, None] for values in (self.rows.starts, self.rows.sizes))
-        slots = torch.arange(width, device=index.device)
-        mask = slots < sizes
-        return (starts + slots) * mask, mask
-
-    def _pad(self, index: Tensor, width: int) -> dict[str, Tensor]:
-        places, mask = self._places(index, width)
-        columns = {"mask": mask}
-        for name, column in self._columns.items():
-            if "snp" in self.AXES[name]:
-                taken = column.index_select(0, places.flatten()).unflatten(0, places.shape)
-                columns[name] = taken.masked_fill(~mask.view(*mask.shape, *[1] * (column.ndim - 1)), math.nan)
-            else:
-                columns[name] = column.expand(len(index), *column.shape)
-        return columns
-
     def _labels_at(self, index: Tensor) -> dict[str, Labels]:
         taken, flat = {}, index.cpu().numpy()
         for name, labels in ({side: self.trait_labels(side) for side in ("exposure", "outcome")} | self.labels).items():
-            if name != "snp":
+            if name not in VARIANT_LABELS:
                 taken[name] = Labels(labels.flat(self.batch_shape)[flat], labels.names)
-            elif self._padded:
+            elif self._ragged is None:
                 codes = np.broadcast_to(labels.codes, (1, *self.batch_shape, self.lengths["snp"]))
                 taken[name] = Labels(codes[np.unravel_index(flat, codes.shape[:-1])], labels.names)
             else:
-                places, mask = self._places(index.cpu(), self.lengths["snp"])
+                places, mask = self._ragged.rows.places(index.cpu(), self.lengths["snp"])
                 taken[name] = Labels(np.where(mask.numpy(), labels.codes[places.numpy()], -1), labels.names)
         return taken
+
+
+def check_scales(option: str, scales: Collection[Any]) -> None:
+    for scale in scales:
+        if scale not in (None, *SCALES):
+            raise ValueError(f"{option} must be one of {', '.join(map(repr, SCALES))}, not {scale!r}.")

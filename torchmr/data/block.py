@@ -1,14 +1,14 @@
 """A part of a batch that fits in memory, in the form that methods compute on."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-Axes = Mapping[str, tuple[str, ...]]
+from torchmr.data.columns import PER_PAIR, PER_VARIANT, Declared
 
 # Beyond these sizes a value cannot be a GWAS result, and products of squares would overflow.
 LARGEST, SMALLEST_SE = 1e50, 1e-50
@@ -48,15 +48,15 @@ def size_groups(sizes: Tensor, budget: int, least: int = 1, power: int = 1) -> I
 
 @dataclass(frozen=True)
 class Block:
-    """Columns that broadcast against `index`, each followed by its own `axes`.
+    """Columns that broadcast against `index`, each followed by its own axes.
 
     A *clean* block is float64, and each `beta*` column has a `used*` twin. Where that is False the effect is
     0 and its standard error 1, so nothing needs masking before a division. A *packed* block is also flat,
-    [pair, snp], with each pair's `n` usable variants first and `mask` marking them.
+    [pair, snp], with each pair's `n_snps` usable variants first and `mask` marking them.
     """
 
     columns: dict[str, Tensor]
-    axes: Axes
+    declared: Declared
     index: Tensor  # each pair's flat position in the whole batch
 
     def __getitem__(self, name: str) -> Tensor:
@@ -68,12 +68,12 @@ class Block:
     @property
     def effects(self) -> list[str]:
         """The suffixes of the effect columns, such as "_exposure"."""
-        return [name.removeprefix("beta") for name in self.columns if name.startswith("beta")]
+        return [self.declared[name].side for name in self.columns if self.declared[name].role == "effect"]
 
     @property
     def power(self) -> int:
         """2 if memory grows with the square of the variants, as with an LD matrix."""
-        return max(self.axes[name].count("snp") for name in self.columns)
+        return max(self.declared[name].axes.count("snp") for name in self.columns)
 
     def split(self, budget: int, least: int) -> Iterator["Block"]:
         """Cut along the batch axes until no column exceeds the budget. A pair counts as `least` elements."""
@@ -90,19 +90,19 @@ class Block:
         pieces = {k: v.split(length, axis) for k, v in self.columns.items() if v.shape[axis] > 1}
         for i, index in enumerate(self.index.split(length, axis)):
             columns = self.columns | {name: parts[i] for name, parts in pieces.items()}
-            yield from Block(columns, self.axes, index).split(budget, least)
+            yield from Block(columns, self.declared, index).split(budget, least)
 
     def clean(self, device: torch.device) -> "Block":
-        """Move to the device, blank what cannot be used, and count what is left (`n`) and lost."""
+        """Move to the device, blank what cannot be used, and count what is left (`n_snps`) and lost."""
         columns = {
             name: column.to(device, torch.float64 if column.is_floating_point() else None)
             for name, column in self.columns.items()
         }
-        axes, mask = dict(self.axes), columns.pop("mask", None)
+        declared, mask = dict(self.declared), columns.pop("mask", None)
         used = {}
         for side in self.effects:
             flags = usable(columns["beta" + side], columns["se" + side])
-            used[side] = flags.all(-1) if len(axes["beta" + side]) > 1 else flags
+            used[side] = flags.all(-1) if len(declared["beta" + side].axes) > 1 else flags
         if mask is not None:
             # The mask joins the side that it enlarges least, which keeps a grid a grid.
             first, last = self.effects[0], self.effects[-1]
@@ -110,16 +110,14 @@ class Block:
             side = last if growth[1] < growth[0] else first
             used[side] = used[side] & mask
         for side, flags in used.items():
-            spread = flags[..., None] if len(axes["beta" + side]) > 1 else flags
-            columns["beta" + side] = torch.where(spread, columns["beta" + side], 0.0)
-            columns["se" + side] = torch.where(spread, columns["se" + side], 1.0)
-            columns["used" + side], axes["used" + side] = flags.double(), ("snp",)
-        if "rho" in columns:
-            columns["rho"] = columns["rho"].nan_to_num(0.0)  # a table's padding
+            spread = flags[..., None] if len(declared["beta" + side].axes) > 1 else flags
+            for name in ("beta" + side, "se" + side):
+                columns[name] = torch.where(spread, columns[name], declared[name].fill)
+            columns["used" + side], declared["used" + side] = flags.double(), PER_VARIANT
         one, *others = (columns["used" + side] for side in used)
         n = (dot(one, *others) if others else one.sum(-1)).long().expand(self.index.shape)
-        columns |= {"n": n, "n_dropped": (one.shape[-1] if mask is None else mask.sum(-1)) - n}
-        return Block(columns, axes | {"n": (), "n_dropped": ()}, self.index.to(device))
+        columns |= {"n_snps": n, "n_dropped": (one.shape[-1] if mask is None else mask.sum(-1)) - n}
+        return Block(columns, declared | {"n_snps": PER_PAIR, "n_dropped": PER_PAIR}, self.index.to(device))
 
     def flatten(self) -> "Block":
         """A clean block as [pair, ...], with one `mask`."""
@@ -129,7 +127,7 @@ class Block:
             columns[name] = column.expand((*self.index.shape, *own)).reshape((self.index.numel(), *own))
         used = [columns.pop("used" + side) != 0 for side in self.effects]
         columns["mask"] = used[0] & used[-1]
-        return Block(columns, {**self.axes, "mask": ("snp",)}, self.index.flatten())
+        return Block(columns, self.declared, self.index.flatten())
 
     def pair(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """x, sx, y and sy."""
@@ -150,28 +148,26 @@ class Block:
 
     def select(self, rows: Tensor) -> "Block":
         """Some pairs of a flat block."""
-        return Block({name: column[rows] for name, column in self.columns.items()}, self.axes, self.index[rows])
+        return Block({name: column[rows] for name, column in self.columns.items()}, self.declared, self.index[rows])
 
     def pack(self, width: int) -> "Block":
         """Move a flat block's usable variants to the first `width` places. `slot` says where they were."""
         slots = self["mask"].logical_not().argsort(dim=1, stable=True)[:, :width]
         slots = torch.nn.functional.pad(slots, (0, width - slots.shape[1]))
-        mask = torch.arange(width, device=slots.device) < self["n"][:, None]
+        mask = torch.arange(width, device=slots.device) < self["n_snps"][:, None]
         columns = {"mask": mask, "slot": slots}
         for name, column in self.columns.items():
             if name == "mask":
                 continue
-            for axis, label in enumerate(self.axes[name], start=1):
+            for axis, label in enumerate(self.declared[name].axes, start=1):
                 if label == "snp":
                     shape = [len(slots), *[1] * (column.ndim - 1)]
                     shape[axis] = width
                     taken = (
                         column.take_along_dim(slots.view(shape), axis) if column.shape[axis] else column.sum(axis, True)
                     )
-                    column = torch.where(
-                        mask.view(shape), taken, 0.0 if name.startswith(("beta", "ld", "rho")) else 1.0
-                    )
+                    column = torch.where(mask.view(shape), taken, self.declared[name].fill)
             columns[name] = column
         if "ld" in columns:
             columns["ld"] = columns["ld"] + torch.diag_embed(~mask)
-        return replace(self, columns=columns, axes={**self.axes, "slot": ("snp",)})
+        return replace(self, columns=columns, declared={**self.declared, "slot": PER_VARIANT})

@@ -68,7 +68,7 @@ class Cohort:
         }
         given = {name: value for name, value in given.items() if value is not None}
         axes = {
-            name: ("person", name)[: 1 + (np.ndim(value) > 1 and name[-1] == "s")]
+            name: ("person", name) if name in ("genotypes", "covariates") and np.ndim(value) > 1 else ("person",)
             for name, value in given.items()
             if hasattr(value, "iloc")
         }
@@ -104,10 +104,10 @@ class Cohort:
     def from_plink(
         cls, prefix: str | PathLike[str], phenotypes: Any, exposure: str, outcome: str, **options: Any
     ) -> "Cohort":
-        """Read PLINK bed files, and join a table of phenotypes on the sample id. See `plink.read_cohort`."""
-        from torchmr.data.plink import read_cohort
+        """Read PLINK bed files, and join a table of phenotypes on the sample id. See docs/cohorts.md."""
+        from torchmr.io.plink import read_people  # the one place where data call on io, for this name's sake
 
-        return read_cohort(prefix, phenotypes, exposure, outcome, **options)
+        return cls(**read_people(prefix, phenotypes, exposure, outcome, MOST_VARIANTS, **options))
 
     @property
     def device(self) -> torch.device:
@@ -186,7 +186,7 @@ class Cohort:
         matrix = sum(
             (rows.mT @ rows for rows in self.rows(interaction)), self.genotypes.new_zeros((), dtype=torch.float64)
         )
-        last, each = matrix.shape[-1] - 1, 1 + interaction
+        last, each = matrix.shape[-1] - 1, 2 if interaction else 1
         first = last - each * (self.genotypes.shape[-1] + 1)
         found = matrix, Design(slice(first), slice(first, last - each), slice(last - each, last))
         if lasting:

@@ -1,6 +1,5 @@
 """Join problems with different numbers of variants into one batch, for a `DataLoader`."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchmr.data.batch import Batch
+from torchmr.data.columns import VARIANT_LABELS
 from torchmr.data.grouped import GroupedPairs
+from torchmr.data.labels import Labels
 from torchmr.data.traits import Traits
 
 
@@ -46,22 +47,30 @@ def _joined(items: Sequence[Batch]) -> Batch:
         columns.setdefault("mask", torch.ones(item.lengths["snp"], dtype=torch.bool, device=item.device))
 
     def padded(name: str, column: Tensor) -> Tensor:
-        axes = first.AXES[name]
+        axes = first.COLUMNS[name].axes
         column = column.reshape(column.shape[column.ndim - len(axes) :])
-        sizes = [
-            n
-            for axis, length in zip(axes[::-1], column.shape[::-1], strict=True)
-            for n in (0, (width - length) * (axis == "snp"))
-        ]
-        return pad(column, sizes, value=0 if name in ("mask", "rho", "ld") else math.nan)
+        sizes: list[int] = []
+        for axis, length in zip(axes[::-1], column.shape[::-1], strict=True):
+            sizes += [0, width - length if axis == "snp" else 0]
+        return pad(column, sizes, value=first.COLUMNS[name].padding)
 
     inputs: dict[str, Any] = {name: torch.stack([padded(name, columns[name]) for columns in own]) for name in own[0]}
     for side in ("exposure", "outcome"):
         if all(item.is_named(side) for item in items):
             inputs[side] = [item.pair_names(side)[0] for item in items]
-    if all("snp" in item.labels for item in items):
-        names = (item.labels["snp"].text(item.labels["snp"].codes.ravel()).tolist() for item in items)
-        inputs["snp"] = [each + [None] * (width - len(each)) for each in names]
+    for name in VARIANT_LABELS:
+        if all(name in item.labels for item in items):
+            names = (item.labels[name].text(item.labels[name].codes.ravel()).tolist() for item in items)
+            inputs[name] = [each + [None] * (width - len(each)) for each in names]
+    if all(item.selection == first.selection for item in items):
+        inputs["selection"] = first.selection
     if isinstance(first, Traits):
-        inputs |= {"names": first.names, "stages": first.stages}
-    return type(first)(**inputs, **({"studies": first.studies} if isinstance(first, GroupedPairs) else {}))
+        inputs |= {"names": first.names, "stages": first.stages, "scales": first.scales}
+    if isinstance(first, GroupedPairs):
+        inputs["studies"] = first.studies
+    joined = type(first)(**inputs)
+    for name in ("exposure_scale", "outcome_scale"):
+        if all(name in item.labels for item in items):
+            scales = [item.labels[name].text(item.labels[name].codes.ravel())[0] for item in items]
+            joined.labels[name] = Labels.of(scales)
+    return joined

@@ -1,14 +1,12 @@
 """Correlation matrices of the studies' errors: checking them, and making them from sample counts."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
-from torchmr.data.table import Table, TableError, canonical
+from torchmr.data.table import canonical
 
 ROUNDING = 1e-6
 LEAST_EIGENVALUE = 1e-6
@@ -38,17 +36,6 @@ def by_name(matrix: Any, names: list[str]) -> Any:
     if missing:
         raise ValueError(f"noise_corr has no row and column for {', '.join(missing)}.")
     return matrix.loc[wanted, wanted].to_numpy()
-
-
-def read_correlations(path: Path) -> pd.DataFrame:
-    """A square table with a header of names. A first column of row names is optional."""
-    table = Table.read(path)
-    size = len(table.frame)
-    if len(table.names) not in (size, size + 1):
-        raise TableError(f"{path} has {size} rows and {len(table.names)} columns, so it is not a correlation matrix.")
-    names = table.names[-size:]
-    rows = names if len(table.names) == size else table.frame.iloc[:, 0].astype(str).tolist()
-    return pd.DataFrame({name: table.numbers(name) for name in names}, index=rows)
 
 
 def overlap_correlation(shared: Any, trait_correlation: Any = 1.0) -> np.ndarray:

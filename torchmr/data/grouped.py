@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from torchmr.data.batch import Batch
-from torchmr.data.block import Axes
+from torchmr.data.columns import GROUPED, Declared
 from torchmr.data.correlation import by_name, check_noise_corr
+from torchmr.data.declarations import Selection
 from torchmr.data.instruments import Instruments
+from torchmr.data.ragged import VariantRows
 from torchmr.data.table import Table, canonical
 
 
@@ -34,18 +36,13 @@ class GroupedPairs(Batch):
         Signed correlations between the variants.
     studies, exposure, outcome, snp : optional
         Names.
+    n_exposure, eaf_exposure : [..., snp], optional
+    n_outcome, eaf_outcome : [..., snp, study], optional
+    exposure_scale, outcome_scale, chrom, pos, effect_allele, other_allele, selection : optional
+        As for `Pairs`.
     """
 
-    AXES: ClassVar[Axes] = {
-        "beta_exposure": ("snp",),
-        "se_exposure": ("snp",),
-        "beta_outcome": ("snp", "study"),
-        "se_outcome": ("snp", "study"),
-        "proportion": ("study",),
-        "mask": ("snp",),
-        "noise_corr": ("source", "source"),
-        "ld": ("snp", "snp"),
-    }
+    COLUMNS: ClassVar[Declared] = GROUPED
     STATE = (*Batch.STATE, "studies")
     beta_exposure: Tensor
     se_exposure: Tensor
@@ -71,6 +68,17 @@ class GroupedPairs(Batch):
         exposure: Any = None,
         outcome: Any = None,
         snp: Any = None,
+        n_exposure: Any = None,
+        n_outcome: Any = None,
+        eaf_exposure: Any = None,
+        eaf_outcome: Any = None,
+        exposure_scale: Any = None,
+        outcome_scale: Any = None,
+        chrom: Any = None,
+        pos: Any = None,
+        effect_allele: Any = None,
+        other_allele: Any = None,
+        selection: Selection | None = None,
     ) -> None:
         if proportion is None:
             raise ValueError("proportion is required: each outcome study's share of group 1.")
@@ -78,11 +86,16 @@ class GroupedPairs(Batch):
             studies = list(proportion) if studies is None else studies
             proportion = [proportion.get(study, np.nan) for study in studies]
         if studies is not None and hasattr(noise_corr, "columns"):
-            noise_corr = by_name(
-                noise_corr, ["exposure"] * ("exposure" in map(canonical, noise_corr.columns)) + list(studies)
-            )
-        values = (beta_exposure, se_exposure, beta_outcome, se_outcome, proportion, mask, noise_corr, ld)
-        self._store(dict(zip(self.AXES, values, strict=True)), {"exposure": exposure, "outcome": outcome, "snp": snp})
+            with_exposure = "exposure" in map(canonical, noise_corr.columns)
+            noise_corr = by_name(noise_corr, ["exposure", *studies] if with_exposure else list(studies))
+        inputs = {"beta_exposure": beta_exposure, "se_exposure": se_exposure, "mask": mask}
+        inputs |= {"beta_outcome": beta_outcome, "se_outcome": se_outcome, "ld": ld}
+        inputs |= {"n_exposure": n_exposure, "eaf_exposure": eaf_exposure, "exposure_scale": exposure_scale}
+        inputs |= {"n_outcome": n_outcome, "eaf_outcome": eaf_outcome, "outcome_scale": outcome_scale}
+        inputs |= {"proportion": proportion, "noise_corr": noise_corr}
+        inputs |= {"exposure": exposure, "outcome": outcome, "snp": snp, "selection": selection}
+        inputs |= {"chrom": chrom, "pos": pos, "effect_allele": effect_allele, "other_allele": other_allele}
+        self._store(inputs)
         self.studies = self._axis_names("study", studies)
         self._check_shares()
         if self.noise_corr is not None:
@@ -91,6 +104,10 @@ class GroupedPairs(Batch):
     @property
     def sources(self) -> tuple[str, ...]:
         return ("exposure", *self.studies)
+
+    @property
+    def along(self) -> tuple[str, ...]:
+        return self.studies
 
     def _check_shares(self) -> None:
         shares = self.proportion.detach()
@@ -133,17 +150,14 @@ class GroupedPairs(Batch):
                 f"Give each outcome study's share of group 1 by name. {table.source} has: {', '.join(found)}. Use "
                 "--proportion NAME=SHARE, or GroupedPairs.from_frame(frame, proportion={NAME: SHARE})."
             )
-        instruments = Instruments(table, ["exposure", *proportion])
-        pairs = cls(
-            *instruments.effect("exposure"), *instruments.effects(proportion), proportion, noise_corr=noise_corr
-        )
-        return pairs.with_rows(instruments.rows, instruments.labels)
+        rows = Instruments(table, ["exposure", *proportion], outcomes=len(proportion)).usable()
+        return cls.from_rows(rows, proportion, noise_corr)
+
+    @classmethod
+    def from_rows(cls, rows: VariantRows, proportion: Any = None, noise_corr: Any = None) -> Self:
+        columns = cls._flat_columns(rows, list(proportion))
+        return cls(**columns, proportion=proportion, noise_corr=noise_corr)._divided(rows)
 
     def like(self, table: Table) -> Self:
         shares = self._columns["proportion"].reshape(-1, len(self.studies))[0]
         return self.from_table(table, dict(zip(self.studies, shares.tolist(), strict=True)))
-
-    def _table_columns(self, name: str, rows: np.ndarray) -> dict[str, np.ndarray]:
-        if rows.ndim == 1:
-            return {name: rows}
-        return {name.replace("outcome", study): values for study, values in zip(self.studies, rows.T, strict=True)}

@@ -1,36 +1,29 @@
 """From the rows of an instrument table to pairs: which rows belong together, and which are left out."""
 
-from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 
-from torchmr.data.batch import Rows
 from torchmr.data.block import LARGEST, SMALLEST_SE
+from torchmr.data.columns import LABELS, PAIRS, VARIANT_LABELS
 from torchmr.data.labels import Labels
+from torchmr.data.ragged import Rows, VariantRows
 from torchmr.data.table import FALSE, MISSING, Table, TableError, canonical
 
 SUMMARY_ROWS = ("total", "grand total", "sum", "mean", "average", "all")
-OPTIONAL = ("n_exposure", "n_outcome", "rho")
 MARKED = "marked as dropped"
-# What a results folder keeps beside the numbers, with TwoSampleMR's spellings.
-CARRIED = {
-    "snp": ("snp",),
-    "chrom": ("chrom", "chr", "chr_exposure"),
-    "pos": ("pos", "pos_exposure"),
-    "effect_allele": ("effect_allele", "effect_allele_exposure"),
-    "other_allele": ("other_allele", "other_allele_exposure"),
-    "scale_outcome": ("scale_outcome", "units_outcome"),
-}
+# The reason on a row that holds no variant, and only says that its pair exists.
+NO_VARIANTS = "the pair has no variants"
 
 
 class Instruments:
-    """The usable rows of a table with `beta_<trait>` and `se_<trait>` columns, pair after pair."""
+    """The rows of a table with `beta_<trait>` and `se_<trait>` columns. The last `outcomes` are outcome studies."""
 
-    def __init__(self, table: Table, traits: list[str]) -> None:
-        self.table = table
+    def __init__(self, table: Table, traits: list[str], outcomes: int = 1) -> None:
+        self.table, self.traits, self.outcomes = table, [canonical(trait) for trait in traits], outcomes
         names = [canonical(f"{kind}_{trait}") for trait in traits for kind in ("beta", "se")]
         table.require(names)
         self._values = {name: table.numbers(name) for name in names}
@@ -52,6 +45,10 @@ class Instruments:
         self.labels = {side: Labels(codes[side], sides[side].names) for side in sides if self._is_named(side)}
         self.labels = {side: Labels.of([side]) for side in sides} | self.labels
 
+        if "dropped" in table:
+            present &= ~table.among("dropped", [NO_VARIANTS])
+            self._used &= present
+        self._present = present
         self._leave_out_unusable()
         self._check_alleles()
         snp = self._variants()
@@ -66,28 +63,63 @@ class Instruments:
         dropped = np.bincount(pair[present], minlength=len(keys)) - sizes
         self.rows = Rows(torch.from_numpy(sizes), torch.from_numpy(dropped), self._reasons)
 
-    def numbers(self, name: str) -> np.ndarray:
-        return (self._values[name] if name in self._values else self.table.numbers(name))[self._order]
+    def usable(self) -> VariantRows:
+        order, labels = self._order, dict(self.labels)
+        numbers = {name: values[order] for name, values in (self._values | self._annotations()).items()}
+        for name, (codes, names) in self._variant_texts().items():
+            labels.setdefault(name, Labels(codes[order], names))
+        scales = self.scales()
+        return VariantRows(self.rows, numbers, labels | pair_scales(scales, self.outcomes), shared_scales(scales))
 
-    def effect(self, trait: str) -> tuple[np.ndarray, np.ndarray]:
-        return self.numbers(canonical(f"beta_{trait}")), self.numbers(canonical(f"se_{trait}"))
+    def scales(self) -> dict[str, Labels]:
+        """Each trait's scale in each pair, as the pair's first row that states one has it."""
+        scales = {}
+        for place, trait in enumerate(self.traits):
+            names = [f"scale_{trait}", f"units_{trait}"]
+            if place >= len(self.traits) - self.outcomes:
+                names += ["scale_outcome", "units_outcome"]
+            per_pair = np.full(len(self.rows.sizes), -1)
+            words: pd.Index = pd.Index([], dtype=str)
+            if found := self.table.first_of(names):
+                codes, words = self.table.codes(found)
+                stating = np.flatnonzero((codes >= 0) & (self._pair >= 0))[::-1]
+                merged, words = pd.factorize(words.map(canonical))
+                per_pair[self._pair[stating]] = merged[codes[stating]]
+            scales[trait] = Labels(per_pair, words)
+        return scales
 
-    def effects(self, traits: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
-        """Effects and standard errors as [row, trait]."""
-        beta, se = zip(*map(self.effect, traits), strict=True)
-        return np.stack(beta, 1), np.stack(se, 1)
+    def _annotations(self) -> dict[str, np.ndarray]:
+        table, numbers = self.table, {}
+        # Most methods never read these, so a column that holds other things is as if it were absent.
+        doubtful = {f"{kind}_{trait}": () for trait in self.traits for kind in ("n", "eaf")}
+        for name, spellings in (doubtful | {"pos": PAIRS["pos"].spellings}).items():
+            if found := table.first_of([name, *spellings]):
+                with suppress(TableError):
+                    numbers[name] = table.numbers(found, whole=name == "pos")
+        for name in ("n_exposure", "n_outcome", "rho"):
+            if name in table and name not in numbers:
+                numbers[name] = table.numbers(name)
+        return numbers
+
+    def _variant_texts(self) -> dict[str, tuple[np.ndarray, pd.Index]]:
+        texts = {}
+        for name in VARIANT_LABELS:
+            if found := self.table.first_of([name, *LABELS[name].spellings]):
+                with suppress(TableError):
+                    texts[name] = self.table.codes(found)
+        return texts
 
     def tidy(self) -> pd.DataFrame:
         """Every pair's rows under the standard names, each with its `pair` and any reason that it is `dropped`."""
-        table, rows = self.table, np.flatnonzero(self._pair >= 0)
+        table, rows = self.table, np.flatnonzero(self._present)
         rows = rows[np.argsort(self._pair[rows], kind="stable")]
         columns: dict[str, Any] = {"pair": self._pair[rows]}
-        for name, spellings in CARRIED.items():
-            if found := next((each for each in spellings if each in table), None):
-                codes, names = table.codes(found)
-                columns[name] = pd.Categorical.from_codes(codes[rows], names)
-        columns |= {name: values[rows] for name, values in self._values.items()}
-        columns |= {name: table.numbers(name)[rows] for name in OPTIONAL if name in table}
+        for name, (codes, names) in self._variant_texts().items():
+            columns[name] = pd.Categorical.from_codes(codes[rows], names)
+        columns |= {name: values[rows] for name, values in (self._values | self._annotations()).items()}
+        for trait, scale in self.scales().items():
+            if len(scale.names):
+                columns[f"scale_{trait}"] = pd.Categorical.from_codes(scale.codes[columns["pair"]], scale.names)
         why, texts = self._why[rows].astype(np.int64), list(self._reasons)
         if MARKED in texts:  # the table's own reasons say more
             (codes, own), marked = table.codes("dropped"), why == texts.index(MARKED)
@@ -198,3 +230,25 @@ class Instruments:
             marked = np.zeros(len(self._used), dtype=bool)
             marked[rows[flags]] = True
             self._leave_out(marked, reason)
+
+
+def pair_scales(scales: dict[str, Labels], outcomes: int) -> dict[str, Labels]:
+    """The labels `exposure_scale` and `outcome_scale`, from each study's scales. Studies of one side must agree."""
+    studies, labels = list(scales.values()), {}
+    for side, (first, *others) in {"exposure": studies[:-outcomes], "outcome": studies[-outcomes:]}.items():
+        codes = first.codes
+        for other in others:
+            theirs = np.append(first.names.get_indexer(other.names), -1)[other.codes]
+            codes = np.where(codes == theirs, codes, -1)
+        if (codes >= 0).any():
+            labels[f"{side}_scale"] = Labels(codes, first.names)
+    return labels
+
+
+def shared_scales(scales: dict[str, Labels]) -> dict[str, str | None]:
+    """Each study's scale, where all pairs have the same."""
+    shared: dict[str, str | None] = {}
+    for study, scale in scales.items():
+        codes = np.unique(scale.codes)
+        shared[study] = scale.names[codes[0]] if len(codes) == 1 and codes[0] >= 0 else None
+    return shared

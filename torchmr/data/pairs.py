@@ -1,15 +1,16 @@
 """Instruments for exposure-outcome pairs."""
 
-from os import PathLike
 from typing import Any, ClassVar, Self
 
 import pandas as pd
 from torch import Tensor
 
-from torchmr.data.arrays import eager
+from torchmr.data.arrays import is_concrete
 from torchmr.data.batch import Batch
-from torchmr.data.block import Axes
-from torchmr.data.instruments import OPTIONAL, Instruments
+from torchmr.data.columns import PAIRS, Declared
+from torchmr.data.declarations import Selection
+from torchmr.data.instruments import Instruments
+from torchmr.data.ragged import VariantRows
 from torchmr.data.table import Table
 
 
@@ -34,19 +35,17 @@ class Pairs(Batch):
         Trait names for the results table.
     snp : [..., snp], optional
         Variant names.
+    eaf_exposure, eaf_outcome : [..., snp], optional
+        The effect allele's frequency in each study.
+    exposure_scale, outcome_scale : text or [...], optional
+        "log_odds", "linear" or "standardised".
+    chrom, pos, effect_allele, other_allele : [..., snp], optional
+        Where each variant is, and its alleles.
+    selection : Selection, optional
+        How the variants were chosen.
     """
 
-    AXES: ClassVar[Axes] = {
-        "beta_exposure": ("snp",),
-        "se_exposure": ("snp",),
-        "beta_outcome": ("snp",),
-        "se_outcome": ("snp",),
-        "mask": ("snp",),
-        "n_exposure": ("snp",),
-        "n_outcome": ("snp",),
-        "ld": ("snp", "snp"),
-        "rho": ("snp",),
-    }
+    COLUMNS: ClassVar[Declared] = PAIRS
     beta_exposure: Tensor
     se_exposure: Tensor
     beta_outcome: Tensor
@@ -56,6 +55,9 @@ class Pairs(Batch):
     n_outcome: Tensor | None
     ld: Tensor | None
     rho: Tensor | None
+    eaf_exposure: Tensor | None
+    eaf_outcome: Tensor | None
+    pos: Tensor | None
 
     def __init__(
         self,
@@ -72,10 +74,24 @@ class Pairs(Batch):
         exposure: Any = None,
         outcome: Any = None,
         snp: Any = None,
+        eaf_exposure: Any = None,
+        eaf_outcome: Any = None,
+        exposure_scale: Any = None,
+        outcome_scale: Any = None,
+        chrom: Any = None,
+        pos: Any = None,
+        effect_allele: Any = None,
+        other_allele: Any = None,
+        selection: Selection | None = None,
     ) -> None:
-        values = (beta_exposure, se_exposure, beta_outcome, se_outcome, mask, n_exposure, n_outcome, ld, rho)
-        self._store(dict(zip(self.AXES, values, strict=True)), {"exposure": exposure, "outcome": outcome, "snp": snp})
-        if self.rho is not None and eager(self.rho) and not (self.rho.abs() < 1).all():
+        inputs = {"beta_exposure": beta_exposure, "se_exposure": se_exposure, "mask": mask}
+        inputs |= {"beta_outcome": beta_outcome, "se_outcome": se_outcome, "ld": ld, "rho": rho}
+        inputs |= {"n_exposure": n_exposure, "eaf_exposure": eaf_exposure, "exposure_scale": exposure_scale}
+        inputs |= {"n_outcome": n_outcome, "eaf_outcome": eaf_outcome, "outcome_scale": outcome_scale}
+        inputs |= {"exposure": exposure, "outcome": outcome, "snp": snp, "selection": selection}
+        inputs |= {"chrom": chrom, "pos": pos, "effect_allele": effect_allele, "other_allele": other_allele}
+        self._store(inputs)
+        if self.rho is not None and is_concrete(self.rho) and not (self.rho.abs() < 1).all():
             raise ValueError("rho is a correlation, and must lie between -1 and 1.")
 
     @classmethod
@@ -88,15 +104,8 @@ class Pairs(Batch):
 
     @classmethod
     def from_table(cls, table: Table) -> Self:
-        instruments = Instruments(table, ["exposure", "outcome"])
-        sizes = {name: instruments.numbers(name) for name in OPTIONAL if name in table}
-        pairs = cls(*instruments.effect("exposure"), *instruments.effect("outcome"), **sizes)
-        return pairs.with_rows(instruments.rows, instruments.labels)
+        return cls.from_rows(Instruments(table, ["exposure", "outcome"]).usable())
 
-
-def read_pairs(path: str | PathLike[str]) -> Pairs:
-    """Read an instrument table from a CSV, TSV or Parquet file, as a [pair, snp] batch.
-
-    Text files may be compressed. docs/inputs.md lists the columns and what is left out.
-    """
-    return Pairs.from_table(Table.read(path))
+    @classmethod
+    def from_rows(cls, rows: VariantRows) -> Self:
+        return cls(**cls._flat_columns(rows))._divided(rows)

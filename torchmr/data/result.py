@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from torchmr.data.batch import Batch
+from torchmr.data.declarations import Shows
 from torchmr.data.status import Status
-from torchmr.data.summary import Notes, as_html, as_text
+from torchmr.data.summary import Notes, Remarks, as_html, as_text
 
 Term = str | tuple[str, str, str]  # a name, or (name, exposure, outcome) where the traits differ by row
 
@@ -44,11 +45,10 @@ class Result:
     terms: dict[Term, dict[str, Tensor]]  # the main term first
     details: dict[str, Tensor] = field(default_factory=dict)
     per_variant: PerVariant | None = None
-    words: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # for columns that hold codes
+    shows: Shows = field(default_factory=Shows)
     settings: Mapping[str, Any] = field(default_factory=dict)
     notes: Notes | None = None
     chains: Mapping[int, dict[str, Tensor]] = field(default_factory=dict)  # posterior draws, by flat position
-    optional_terms: tuple[str, ...] = ()
 
     def __getattr__(self, name: str) -> Tensor:
         if not name.startswith("_") and "terms" in self.__dict__:
@@ -74,6 +74,10 @@ class Result:
         padded = values.new_full(shape, math.nan if values.is_floating_point() else 0)
         return padded.index_put((variants.pair, variants.slot), values).view((*self.data.batch_shape, *shape[1:]))
 
+    @property
+    def remarks(self) -> Remarks:
+        return Remarks(self.shows, self.notes)
+
     def to_frame(self) -> pd.DataFrame:
         """The results table: a row for each pair and term."""
         return results_table({self.method: self})
@@ -89,12 +93,14 @@ class Result:
             problem["problem"] = self.data.problem_names(rows)
             keys, *sides = map(list, zip(*keys, strict=True))
             table = {side: pd.Index(names).take(places) for side, names in zip(table, sides, strict=True)}
+            if self.data.is_named("outcome") and not self.data.is_named("exposure"):  # several outcomes in turn
+                table["outcome"] = table["outcome"].where(table["outcome"] != "outcome", problem["problem"])
         table["method"] = pd.Index([label]).take(np.zeros(pairs * len(terms), dtype=np.intp))
         table["term"] = pd.Index(keys).take(places)
         table["n_snps"] = _array(self.n_snps).repeat(len(terms))
-        words = {"status": STATUS_NAMES, **self.words}
+        words = {"status": STATUS_NAMES, **self.shows.codes}
         for name in dict.fromkeys([*STANDARD, *(name for columns in terms for name in columns)]):
-            absent = np.full(pairs if len(terms) > 1 else 0, -1 if name in words else np.nan)
+            absent = np.broadcast_to(-1 if name in words else np.nan, pairs)
             values = [_array(columns[name]) if name in columns else absent for columns in terms]
             flat = np.stack(values, axis=1).ravel()
             table[name] = pd.Index(words[name]).take(flat, fill_value=np.nan) if name in words else flat
@@ -134,7 +140,7 @@ def results_table(results: Mapping[str, Result]) -> pd.DataFrame:
 
 
 def render(results: Mapping[str, Result], form: Callable[..., str] = as_text, max_pairs: int | None = None) -> str:
-    return form(*table_and_pairs(results), {label: result.notes for label, result in results.items()}, max_pairs)
+    return form(*table_and_pairs(results), {label: result.remarks for label, result in results.items()}, max_pairs)
 
 
 def table_and_pairs(results: Mapping[str, Result]) -> tuple[pd.DataFrame, np.ndarray]:
@@ -142,8 +148,10 @@ def table_and_pairs(results: Mapping[str, Result]) -> tuple[pd.DataFrame, np.nda
     frames = [result._frame(label) for label, result in results.items()]
     pairs, terms = next(iter(results.values())).n_snps.numel(), [len(result.terms) for result in results.values()]
     table = _interleaved(frames, pairs, terms) if len(frames) > 1 else frames[0]
-    optional = [term in result.optional_terms for result in results.values() for term in result.terms]
-    kept = ~(np.isnan(table["estimate"].to_numpy().reshape(pairs, sum(terms))) & optional)
+    kept = np.ones((pairs, sum(terms)), dtype=bool)
+    for place, (result, term) in enumerate((each, term) for each in results.values() for term in each.terms):
+        if term in result.shows.optional_terms:
+            kept[:, place] = ~np.isnan(_array(result.terms[term][result.shows.answer]))
     if not kept.all():
         table = table[kept.ravel()].reset_index(drop=True)
     table.attrs["settings"] = {label: dict(result.settings) for label, result in results.items()}
@@ -168,6 +176,11 @@ def _interleaved(frames: list[pd.DataFrame], pairs: int, terms: list[int]) -> pd
             values[:, edge : edge + n] = frame[name].to_numpy().reshape(pairs, n) if name in frame else np.nan
         columns[name] = values.ravel()
     return pd.DataFrame(columns, copy=False)
+
+
+def answered(table: pd.DataFrame) -> pd.Series:
+    """The rows of a results table that hold an answer, even a doubtful one."""
+    return (table["status"] == Status.OK.label) | table["estimate"].notna()
 
 
 def on_outcome(table: pd.DataFrame, pairs: Any) -> pd.Series:

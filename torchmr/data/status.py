@@ -30,6 +30,7 @@ class Status(IntEnum):
     WEAK_INSTRUMENTS = 19
     INPUT_ERROR = 20
     SAME_STUDY = 21
+    INCOMPLETE_VARIANTS = 22
 
     @property
     def label(self) -> str:
@@ -68,4 +69,5 @@ _MEANINGS = {
     Status.WEAK_INSTRUMENTS: "the exposure effects are no larger than their errors would make them",
     Status.INPUT_ERROR: "a file of the pair could not be read or matched; the reason says why",
     Status.SAME_STUDY: "the exposure and the outcome are the same study",
+    Status.INCOMPLETE_VARIANTS: "some variants lack a value that the method needs, such as a position or frequency",
 }

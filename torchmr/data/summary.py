@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from torchmr.data.declarations import Shows
 from torchmr.data.status import Status
 
 Row = Mapping[Any, Any]
@@ -17,6 +18,22 @@ Notes = Callable[[Mapping[Any, Row]], list[str]]  # a method's remarks on one pa
 HEADINGS = ("method", "term", "variants", "estimate", "se", "95% interval", "p", "status")
 NO_VALUE = "-"
 LINE_WIDTH = 100
+
+
+class Remarks(NamedTuple):
+    """What a method has to say about one pair."""
+
+    shows: Shows
+    describe: Notes | None
+
+    def on(self, rows: Mapping[Any, Row]) -> list[str]:
+        if not rows or math.isnan(next(iter(rows.values()))[self.shows.answer]):
+            return []
+        remarks = []
+        for term, row in rows.items() if self.shows.values else ():
+            values = ", ".join(f"{name} = {number(row[name])}" for name in self.shows.values)
+            remarks.append(f"{term}: {values}." if len(rows) > 1 else f"{values}.")
+        return remarks if self.describe is None else remarks + self.describe(rows)
 
 
 class Section(NamedTuple):
@@ -29,6 +46,10 @@ def number(value: float, digits: int = 4) -> str:
     return NO_VALUE if math.isnan(value) else f"{value:.{digits}g}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def probability(row: Row, prefix: str = "") -> str:
     """A p-value, written from its logarithm where it is too small for a float."""
     value, power = row[f"{prefix}pvalue"], row[f"{prefix}neg_log10_p"]
@@ -39,7 +60,7 @@ def probability(row: Row, prefix: str = "") -> str:
 
 
 def sections(
-    table: pd.DataFrame, pair: np.ndarray, notes: Mapping[str, Notes | None], limit: int | None
+    table: pd.DataFrame, pair: np.ndarray, notes: Mapping[str, Remarks], limit: int | None
 ) -> Iterator[Section]:
     network = "problem" in table  # then a row's exposure and outcome are part of its term
     groups: dict[int, list[Row]] = {}
@@ -48,14 +69,13 @@ def sections(
         groups.setdefault(place, []).append(row)
     for rows in groups.values():
         remarks = []
-        for method, describe in notes.items():
+        for method, own_remarks in notes.items():
             own = {
                 (row["term"], row["exposure"], row["outcome"]) if network else row["term"]: row
                 for row in rows
                 if row["method"] == method
             }
-            if describe is not None and not math.isnan(next(iter(own.values()))["estimate"]):
-                remarks += [f"{method}: {note}" for note in describe(own)]
+            remarks += [f"{method}: {note}" for note in own_remarks.on(own)]
         if rows[0]["n_dropped"]:
             remarks.append(f"Variants left out: {rows[0]['n_dropped']}.")
         troubles = dict.fromkeys(row["status"] for row in rows if row["status"] != Status.OK.label)
@@ -70,7 +90,8 @@ def sections(
 
 def _arrow(row: Row) -> str:
     """Traits without names have numbers."""
-    return " -> ".join(f"{side} " * isinstance(row[side], int) + str(row[side]) for side in ("exposure", "outcome"))
+    sides = ("exposure", "outcome")
+    return " -> ".join(f"{side} {row[side]}" if isinstance(row[side], int) else str(row[side]) for side in sides)
 
 
 def printable(text: str) -> str:
@@ -90,7 +111,7 @@ def _cells(row: Row, network: bool) -> tuple[str, ...]:
     )
 
 
-def as_text(table: pd.DataFrame, pair: np.ndarray, notes: Mapping[str, Notes | None], limit: int | None = None) -> str:
+def as_text(table: pd.DataFrame, pair: np.ndarray, notes: Mapping[str, Remarks], limit: int | None = None) -> str:
     paragraphs = []
     for title, rows, remarks in sections(table, pair, notes, limit):
         lines = [title]
@@ -109,7 +130,7 @@ def as_text(table: pd.DataFrame, pair: np.ndarray, notes: Mapping[str, Notes | N
     return "\n\n".join(paragraphs)
 
 
-def as_html(table: pd.DataFrame, pair: np.ndarray, notes: Mapping[str, Notes | None], limit: int | None = None) -> str:
+def as_html(table: pd.DataFrame, pair: np.ndarray, notes: Mapping[str, Remarks], limit: int | None = None) -> str:
     parts = []
     for title, rows, remarks in sections(table, pair, notes, limit):
         parts.append(f"<h4>{html.escape(title)}</h4>")

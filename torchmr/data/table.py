@@ -5,8 +5,6 @@ Every error names the source, the column and the row.
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from os import PathLike
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -31,7 +29,7 @@ def canonical(name: object) -> str:
 
 class Table:
     def __init__(self, frame: pd.DataFrame, source: str, locate: Callable[[int], str]) -> None:
-        self.frame, self.source, self._locate = frame, source, locate
+        self.frame, self.source, self.locate = frame, source, locate
         self.names = [canonical(name) for name in frame.columns]
         if "snp" not in self.names:
             self.names = ["snp" if name == "rsid" else name for name in self.names]
@@ -43,17 +41,6 @@ class Table:
         named = [name for name in frame.index.names if name is not None and name not in frame.columns]
         table = frame.reset_index(named) if named else frame
         return cls(table, "the DataFrame", lambda row: f"row {row + 1} (index {frame.index[row]})")
-
-    @classmethod
-    def read(cls, path: str | PathLike[str], expected: Sequence[str] = ()) -> "Table":
-        """The header is found by its effect columns, or by the `expected` names."""
-        from torchmr.data.table_file import read_file
-
-        return cls(*read_file(Path(path).expanduser(), expected))
-
-    @classmethod
-    def of(cls, source: "str | PathLike[str] | pd.DataFrame", expected: Sequence[str] = ()) -> "Table":
-        return cls.from_frame(source) if isinstance(source, pd.DataFrame) else cls.read(source, expected)
 
     def __contains__(self, name: str) -> bool:
         return name in self.names
@@ -68,9 +55,12 @@ class Table:
 
     def spelled(self, spellings: Mapping[str, Sequence[str]]) -> dict[str, str]:
         """The first spelling that the table has of each of some columns, all of which it must have."""
-        found = {role: next((name for name in names if name in self), role) for role, names in spellings.items()}
+        found = {role: self.first_of(names) or role for role, names in spellings.items()}
         self.require(found.values())
         return found
+
+    def first_of(self, spellings: Iterable[str]) -> str | None:
+        return next((name for name in spellings if name in self), None)
 
     def texts(self, name: str) -> pd.Series:
         """A column of names, with an empty cell missing."""
@@ -88,7 +78,7 @@ class Table:
     def error(self, name: str, row: int, problem: str) -> TableError:
         column = self.cells(name)
         value = "" if pd.isna(column.iloc[row]) else str(column.iloc[row])[:60]
-        return TableError(f"{self.source}, column {column.name}, {self._locate(row)}: {value!r} {problem}")
+        return TableError(f"{self.source}, column {column.name}, {self.locate(row)}: {value!r} {problem}")
 
     def numbers(self, name: str, whole: bool = False) -> np.ndarray:
         """A column as float64, with NaN where a cell is missing. Sizes and `whole` numbers may have thousands marks."""

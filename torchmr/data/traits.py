@@ -5,15 +5,16 @@ import numbers
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
-import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from torchmr.data.batch import Batch
-from torchmr.data.block import Axes
+from torchmr.data.batch import Batch, check_scales
+from torchmr.data.columns import TRAITS, Declared
 from torchmr.data.correlation import by_name, check_noise_corr
+from torchmr.data.declarations import Selection
 from torchmr.data.instruments import Instruments
-from torchmr.data.table import Table, TableError
+from torchmr.data.ragged import VariantRows
+from torchmr.data.table import Table, TableError, canonical
 
 
 class Traits(Batch):
@@ -33,19 +34,24 @@ class Traits(Batch):
     mask : [..., snp], optional
     exposure, outcome, snp : optional
         Names for the problems of a batch, and for the variants.
+    n, eaf : [..., snp, trait], optional
+        Sample sizes, which may be one for each trait, and the effect allele's frequencies.
+    scales : optional
+        Each trait's scale: "log_odds", "linear", "standardised" or None.
+    ld, chrom, pos, effect_allele, other_allele, selection : optional
+        As for `Pairs`.
     """
 
-    AXES: ClassVar[Axes] = {
-        "beta": ("snp", "trait"),
-        "se": ("snp", "trait"),
-        "noise_corr": ("trait", "trait"),
-        "mask": ("snp",),
-    }
-    STATE = (*Batch.STATE, "names", "stages")
+    COLUMNS: ClassVar[Declared] = TRAITS
+    STATE = (*Batch.STATE, "names", "stages", "scales")
     beta: Tensor
     se: Tensor
     noise_corr: Tensor | None
     mask: Tensor | None
+    n: Tensor | None
+    eaf: Tensor | None
+    ld: Tensor | None
+    pos: Tensor | None
 
     def __init__(
         self,
@@ -59,16 +65,35 @@ class Traits(Batch):
         exposure: Any = None,
         outcome: Any = None,
         snp: Any = None,
+        n: Any = None,
+        eaf: Any = None,
+        ld: Any = None,
+        scales: Sequence[str | None] | None = None,
+        chrom: Any = None,
+        pos: Any = None,
+        effect_allele: Any = None,
+        other_allele: Any = None,
+        selection: Selection | None = None,
     ) -> None:
         noise_corr = noise_corr if names is None else by_name(noise_corr, list(names))
-        values = {"beta": beta, "se": se, "noise_corr": noise_corr, "mask": mask}
-        self._store(values, {"exposure": exposure, "outcome": outcome, "snp": snp})
+        inputs = {"beta": beta, "se": se, "noise_corr": noise_corr, "mask": mask, "n": n, "eaf": eaf, "ld": ld}
+        inputs |= {"exposure": exposure, "outcome": outcome, "snp": snp, "selection": selection}
+        inputs |= {"chrom": chrom, "pos": pos, "effect_allele": effect_allele, "other_allele": other_allele}
+        self._store(inputs)
         self.names = self._axis_names("trait", names)
         self.stages = self._checked(range(len(self.names)) if stages is None else stages)
+        self.scales = (None,) * len(self.names) if scales is None else tuple(scales)
+        if len(self.scales) != len(self.names):
+            raise ValueError(f"scales needs an entry for each trait ({', '.join(self.names)}).")
+        check_scales("A scale", self.scales)
         check_noise_corr(self.noise_corr)
 
     @property
     def sources(self) -> tuple[str, ...]:
+        return self.names
+
+    @property
+    def along(self) -> tuple[str, ...]:
         return self.names
 
     def _checked(self, given: Any) -> tuple[float, ...]:
@@ -106,12 +131,14 @@ class Traits(Batch):
             names = sorted(table.traits(), key=lambda name: name.lower() == "outcome")
         if len(names) < 2:
             raise TableError(f"{table.source} needs columns beta_<name> and se_<name> for two or more traits.")
-        instruments = Instruments(table, list(names))
-        traits = cls(*instruments.effects(names), names, stages, noise_corr)
-        return traits.with_rows(instruments.rows, instruments.labels)
+        return cls.from_rows(Instruments(table, list(names)).usable(), names, stages, noise_corr)
+
+    @classmethod
+    def from_rows(cls, rows: VariantRows, names: Any = None, stages: Any = None, noise_corr: Any = None) -> Self:
+        columns = cls._flat_columns(rows, names)
+        traits = cls(**columns, names=names, stages=stages, noise_corr=noise_corr)
+        traits.scales = tuple(rows.scales.get(canonical(name)) for name in names)
+        return traits._divided(rows)
 
     def like(self, table: Table) -> Self:
         return self.from_table(table, self.names, self.stages)
-
-    def _table_columns(self, name: str, rows: np.ndarray) -> dict[str, np.ndarray]:
-        return {f"{name}_{trait}": values for trait, values in zip(self.names, rows.T, strict=True)}

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmr.data.arrays import as_tensor, eager
+from torchmr.data.arrays import as_tensor, is_concrete
 from torchmr.data.batch import Batch
+from torchmr.data.columns import PER_VARIANT
 
 
 def weighted(data: Batch, weights: Any) -> Batch:
@@ -22,13 +23,14 @@ def weighted(data: Batch, weights: Any) -> Batch:
         raise ValueError(
             f"weights has the shape {list(weights.shape)}, which does not fit the variants' {list(shape)}."
         )
-    if eager(weights) and ((weights < 0) | weights.isinf()).any():
+    if is_concrete(weights) and ((weights < 0) | weights.isinf()).any():
         raise ValueError("weights cannot be negative or infinite. Try softplus or sigmoid.")
-    name, kept = "se_outcome" if "se_outcome" in data.AXES else "se", (weights > 0) & weights.isfinite()
+    name = [name for name, column in data.COLUMNS.items() if column.role == "error"][-1]
+    kept, axes = (weights > 0) & weights.isfinite(), data.COLUMNS[name].axes
     factor, se = torch.where(kept, weights, 1.0).rsqrt(), data.padded()[name]
-    if len(data.AXES[name]) > 1:
+    if len(axes) > 1:
         factor, kept = factor[..., None], kept[..., None]
-    if name == "se":
+    if "trait" in axes:  # of which the outcome is the last
         factor = torch.nn.functional.pad(factor, (data.lengths["trait"] - 1, 0), value=1.0)
     # A missing error is set aside first, since NaN times a gradient of 0 would still be NaN.
     kept = kept & se.isfinite()
@@ -38,5 +40,5 @@ def weighted(data: Batch, weights: Any) -> Batch:
 def counted(data: Batch, counts: Tensor) -> Batch:
     """The data with each variant counting this many times, for the methods that read `Block.counts`."""
     other = data.with_column("count", counts)
-    vars(other)["AXES"] = {**data.AXES, "count": ("snp",)}
+    vars(other)["COLUMNS"] = {**data.COLUMNS, "count": PER_VARIANT}
     return other

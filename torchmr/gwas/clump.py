@@ -8,12 +8,13 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
+from torchmr import defaults
 from torchmr.data.options import between, one_of
 from torchmr.gwas.linkage import bit_planes, haplotype_r
-from torchmr.gwas.notes import caution
 from torchmr.gwas.panel import Panel
-from torchmr.gwas.values import p_of_z
 from torchmr.gwas.variants import completed, mark, mark_repeats
+from torchmr.io.gwas.values import p_of_z
+from torchmr.io.notes import caution
 
 NOT_IN_PANEL, IN_LD, TOO_NEAR = "not in the panel", "in LD with a stronger variant", "near a stronger variant"
 READ_TOGETHER = 20_000_000  # genotypes
@@ -23,12 +24,12 @@ COMPARED_TOGETHER = 200_000  # words of 64 people
 def clump(
     gwas: pd.DataFrame | Sequence[pd.DataFrame],
     panel: str | os.PathLike[str] | Panel,
-    p: float = 5e-8,
-    r2: float = 0.001,
-    kb: float = 10_000,
+    p: float = defaults.P,
+    r2: float = defaults.R2,
+    kb: float = defaults.KB,
     *,
     keep_dropped: bool = False,
-    missing: Literal["drop", "distance"] = "drop",
+    missing: Literal["drop", "distance"] = defaults.MISSING,
 ) -> pd.DataFrame:
     """The index variants, strongest first, as PLINK 1.9's --clump chooses them.
 

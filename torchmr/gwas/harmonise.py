@@ -9,14 +9,15 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
+from torchmr import defaults
 from torchmr.data.options import one_of
 from torchmr.gwas.alleles import Matches, Policy, Records, frequencies_inverted, match
-from torchmr.gwas.lookup import MISSING, Variants, best, candidates, refuse
-from torchmr.gwas.notes import caution
+from torchmr.gwas.lookup import MISSING, IndexedGwas, best, candidates, refuse
 from torchmr.gwas.variants import COPY, completed, mark_repeats
+from torchmr.io.grid import PLACE, PROXY, VALUES, oriented
+from torchmr.io.notes import caution
 
 log = logging.getLogger("torchmr")
-PROXY = ("proxy_snp", "proxy_r2", "proxy_alleles")
 By = Literal["auto", "id", "position"]
 
 
@@ -24,7 +25,7 @@ def harmonise(
     exposure: pd.DataFrame,
     outcome: pd.DataFrame | Mapping[str, pd.DataFrame],
     *,
-    palindromes: Policy = "frequency",
+    palindromes: Policy = defaults.PALINDROMES,
     by: By = "auto",
     name: str = "exposure",
     quiet: bool = False,
@@ -53,15 +54,31 @@ def harmonise(
         raise ValueError(f"Give one or more other studies, with names other than {name!r}.")
     needed = ("effect_allele", "beta", "se")
     harmoniser = Harmoniser(completed(exposure, name, needed), name, palindromes, by)
-    result, troubles = harmoniser({other: completed(gwas, other, needed) for other, gwas in others.items()})
-    refuse(troubles)
+    aligned = harmoniser.align({other: completed(gwas, other, needed) for other, gwas in others.items()})
+    refuse(aligned.troubles)
+    result = harmoniser.table(aligned)
     result = result.astype({column: "string" for column in result if result[column].dtype == "category"})
-    result.attrs = {"dropped": {str(reason): int(count) for reason, count in result["dropped"].value_counts().items()}}
-    if not quiet:
-        log.info("Kept %d of %d variants.", result["dropped"].isna().sum(), len(result))
-        for reason, count in result.attrs["dropped"].items():
-            log.info("  %d dropped: %s", count, reason)
+    result.attrs = {"dropped": log_dropped(result, quiet)}
     return result
+
+
+def log_dropped(table: pd.DataFrame, quiet: bool = False) -> dict[str, int]:
+    counts = {str(reason): int(count) for reason, count in table["dropped"].value_counts().items()}
+    if not quiet:
+        log.info("Kept %d of %d variants.", table["dropped"].isna().sum(), len(table))
+        for reason, count in counts.items():
+            log.info("  %d dropped: %s", count, reason)
+    return counts
+
+
+class Alignment(NamedTuple):
+    """How each of the exposure's variants is found in the other studies."""
+
+    studies: dict[str, pd.DataFrame]  # with any stand-ins after their own records
+    rows: dict[str, np.ndarray]  # -1 where a study has none
+    signs: dict[str, np.ndarray]  # 0 where it cannot be aligned
+    dropped: pd.Categorical
+    troubles: dict[int, str]  # the groups that could not be matched at all
 
 
 class Partners(NamedTuple):
@@ -72,7 +89,7 @@ class Partners(NamedTuple):
     troubles: dict[int, str]  # by the table's group
 
     @classmethod
-    def find(cls, ours: Variants, study: Variants, names: tuple[str, str], by: By = "auto") -> "Partners":
+    def find(cls, ours: IndexedGwas, study: IndexedGwas, names: tuple[str, str], by: By = "auto") -> "Partners":
         if "trait" in study.table and study.table["trait"].nunique() > 1:
             raise ValueError(f"{names[1]} holds several traits. Choose one with its option trait.")
         found = candidates(ours, study, by)
@@ -91,6 +108,13 @@ class Partners(NamedTuple):
         chosen, tied = best(left, right, rank, len(ours))
         return cls(chosen, tied | spoiled[chosen], found.troubles(" and ".join(names)))
 
+    def or_else(self, spare: "Partners", offset: int, allowed: np.ndarray, group: np.ndarray) -> "Partners":
+        """With the `spare` records, which come at an offset, for the allowed variants that have none."""
+        replaced = allowed & (self.rows < 0) & (spare.rows >= 0)
+        helped = set(group[replaced].tolist())
+        troubles = {key: text for key, text in self.troubles.items() if key not in helped}
+        return Partners(np.where(replaced, offset + spare.rows, self.rows), self.disputed, troubles)
+
     def mark(self, reasons: "Reasons", name: str) -> None:
         reasons.mark(self.rows < 0, f"{name}: absent")
         reasons.mark(self.disputed, f"{name}: its records disagree")
@@ -99,12 +123,12 @@ class Partners(NamedTuple):
 class Reasons:
     """Why rows are dropped. Each keeps the first reason that it is given."""
 
-    def __init__(self, dropped: pd.Series) -> None:
+    def __init__(self, dropped: pd.Series | pd.Categorical) -> None:
         self.codes, texts = pd.factorize(dropped)
         self.texts = {text: code for code, text in enumerate(texts)}
 
-    def mark(self, rows: np.ndarray, text: str) -> None:
-        self.codes[rows & (self.codes < 0)] = self._code(text)
+    def mark(self, rows: np.ndarray, text: str, replace: bool = False) -> None:
+        self.codes[rows if replace else rows & (self.codes < 0)] = self._code(text)
 
     def mark_unmatched(self, matches: Matches, name: str) -> None:
         codes = [self._code(f"{name}: {kind.reason}") if kind.reason else -1 for kind in matches.kinds]
@@ -125,46 +149,59 @@ class Harmoniser:
 
     def __init__(self, table: pd.DataFrame, name: str, palindromes: Policy, by: By = "auto") -> None:
         mark_repeats(table)
-        self.ours, self.name, self.by = Variants(table), name, by
+        self.ours, self.name, self.by = IndexedGwas(table), name, by
         self.policy = one_of("palindromes", palindromes, "frequency", "forward", "drop")
 
-    def __call__(self, studies: Mapping[str, pd.DataFrame]) -> tuple[pd.DataFrame, dict[int, str]]:
-        """The instrument table, and the groups of it that could not be matched at all."""
-        ours, name, table = self.ours, self.name, self.ours.table
-        reasons, troubles = Reasons(table["dropped"]), dict[int, str]()
-        records, values = {name: _trusted(ours)}, {name: _values(table, None)}
+    def align(
+        self,
+        studies: Mapping[str, pd.DataFrame],
+        stand_ins: Mapping[str, pd.DataFrame] | None = None,
+        replaceable: np.ndarray | None = None,
+    ) -> Alignment:
+        """A study's `stand_ins` are used for those of the `replaceable` variants that it lacks."""
+        ours, name, tables = self.ours, self.name, dict(studies)
+        reasons, troubles = Reasons(ours.table["dropped"]), dict[int, str]()
+        records, rows = {name: _trusted(ours)}, {}
         signs = {name: np.ones(len(ours), dtype=np.int8)}
         for first, second in itertools.combinations([name, *studies], 2):
             if first == name:
-                study = Variants(studies[second])
+                study = IndexedGwas(studies[second])
                 partners = Partners.find(ours, study, (name, second), self.by)
+                if stand_ins is not None and replaceable is not None:
+                    spare = Partners.find(ours, IndexedGwas(stand_ins[second]), (name, second), self.by)
+                    partners = partners.or_else(spare, len(study), replaceable, ours.group)
+                    tables[second] = pd.concat([studies[second], stand_ins[second]], ignore_index=True)
+                    study = IndexedGwas(tables[second])
                 partners.mark(reasons, second)
                 troubles = partners.troubles | troubles
-                records[second], values[second] = (
-                    _trusted(study).take(partners.rows),
-                    _values(study.table, partners.rows),
-                )
+                records[second], rows[second] = _trusted(study).take(partners.rows), partners.rows
             matches = self._matches(records[first], records[second], f"{first} and {second}")
             reasons.mark_unmatched(matches, second)
             sign = signs.setdefault(second, matches.sign)
             if first != name:
                 reasons.mark(matches.sign != signs[first] * sign, f"{first} and {second} disagree on the strand")
 
-        columns: dict[str, Any] = {"exposure": table["trait"]} if "trait" in table else {}
-        columns |= {column: table[column] for column in ("snp", "chrom", "pos", "effect_allele", "other_allele")}
-        for study_name, own in values.items():
-            usable = np.isfinite(own["beta"]) & np.isfinite(own["se"]) & (own["se"] > 0)
-            reasons.mark(~usable, f"{study_name}: no effect, or no positive standard error")
-            # An effect that was not aligned must not look so.
-            sign, frequency = np.where(signs[study_name] == 0, np.nan, signs[study_name]), records[study_name].frequency
-            own |= {"beta": own["beta"] * sign, "eaf": np.where(sign > 0, frequency, 1 - frequency) * abs(sign)}
-            columns |= {f"{column}_{study_name}": cells for column, cells in own.items()}
+        for study_name, table in ({name: ours.table} | tables).items():
+            beta, se = table["beta"].to_numpy(), table["se"].to_numpy()
+            unusable = ~(np.isfinite(beta) & np.isfinite(se) & (se > 0))
+            unusable = unusable if study_name == name else np.append(unusable, True)[rows[study_name]]
+            reasons.mark(unusable, f"{study_name}: no effect, or no positive standard error")
         kept = reasons.codes < 0
         for twins, text in zip(
             self._twins, ("several records of the variant match", "another variant has the same position"), strict=True
         ):
             reasons.mark(kept & (np.bincount(twins, kept)[twins] > 1), text)
-        return pd.DataFrame(columns | {"dropped": reasons.column()}, copy=False), troubles
+        return Alignment(tables, rows, signs, reasons.column(), troubles)
+
+    def table(self, aligned: Alignment) -> pd.DataFrame:
+        """The instrument table."""
+        ours = self.ours.table
+        columns: dict[str, Any] = {"exposure": ours["trait"]} if "trait" in ours else {}
+        columns |= {column: ours[column] for column in PLACE}
+        for name, table in ({self.name: ours} | aligned.studies).items():
+            values = oriented(_values(table, aligned.rows.get(name)), aligned.signs[name])
+            columns |= {f"{column}_{name}": cells for column, cells in values.items()}
+        return pd.DataFrame(columns | {"dropped": aligned.dropped}, copy=False)
 
     @cached_property
     def _twins(self) -> list[np.ndarray]:
@@ -187,16 +224,18 @@ class Harmoniser:
         return found
 
 
-def _trusted(study: Variants) -> Records:
+def _trusted(study: IndexedGwas) -> Records:
     """A saved table could not carry a doubt about the frequencies, so they are left out."""
     return study.records.without_frequency() if study.table.attrs.get("eaf_inverted") else study.records
 
 
 def _values(table: pd.DataFrame, rows: np.ndarray | None) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    for column in ("beta", "se", "eaf", "neg_log10_p", "n", *(name for name in PROXY if name in table)):
+    for column in (*VALUES, *(name for name in PROXY if name in table)):
         cells = table[column].to_numpy() if table[column].dtype == float else table[column].array
         values[column] = cells if rows is None else pd.api.extensions.take(cells, rows, allow_fill=True)
+    if table.attrs.get("eaf_inverted"):
+        values["eaf"] = np.full(len(values["se"]), np.nan)
     if scale := table.attrs.get("scale"):
         values["scale"] = pd.Categorical.from_codes(np.zeros(len(values["se"]), dtype=np.int8), pd.Index([scale]))
     return values

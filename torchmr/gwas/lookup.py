@@ -7,18 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from torchmr.gwas.alleles import Records
+from torchmr.io.gwas.values import rs_numbers
 
 LEAST_OVERLAP, OVERLAP_FROM = 0.1, 10
 MISSING = -1
-
-
-def rs_numbers(ids: pa.Array) -> pa.Array:
-    """rsIDs as whole numbers, which are ten times as quick to search; -1 for other ids."""
-    digits = pc.utf8_slice_codeunits(ids, 2, 18)
-    return pc.if_else(pc.and_(pc.starts_with(ids, "rs"), pc.ascii_is_decimal(digits)), digits, "-1").cast(pa.int64())
 
 
 class Index:
@@ -37,7 +31,7 @@ class Index:
         return np.repeat(self.rows, counts), other.rows[places]
 
 
-class Variants:
+class IndexedGwas:
     """A GWAS table in the forms that matching needs, each worked out once. Each `trait` is a group of its own."""
 
     def __init__(self, table: pd.DataFrame) -> None:
@@ -109,7 +103,7 @@ def refuse(troubles: dict[int, str]) -> None:
         raise ValueError(next(iter(troubles.values())))
 
 
-def candidates(first: Variants, second: Variants, by: str = "auto") -> Candidates:
+def candidates(first: IndexedGwas, second: IndexedGwas, by: str = "auto") -> Candidates:
     """By id, or else by position if the builds can be trusted."""
     left, right = first.ids.join(second.ids)
     rest = np.ones(len(first), dtype=bool)

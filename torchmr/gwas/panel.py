@@ -12,9 +12,9 @@ import pyarrow.csv
 
 from torchmr.data.table import TableError
 from torchmr.gwas.alleles import Records, frequencies_inverted, match
-from torchmr.gwas.lookup import Variants, best, candidates, refuse
-from torchmr.gwas.notes import caution
-from torchmr.gwas.values import chromosomes
+from torchmr.gwas.lookup import IndexedGwas, best, candidates, refuse
+from torchmr.io.gwas.values import chromosomes
+from torchmr.io.notes import caution
 
 COMPANIONS = {".bed": (".bim", ".fam"), ".pgen": (".pvar", ".psam")}
 CHECKED = 300  # variants from which a study's frequencies are judged
@@ -24,37 +24,39 @@ class Panel:
     """`variants` has the GWAS table's names, the counted allele as `effect_allele`. Only founders are used."""
 
     def __init__(self, files: tuple[Path, ...]) -> None:
-        self.files, self.name = files, str(files[0].with_suffix("")) + " ..." * (len(files) > 1)
+        self.files, stem = files, str(files[0].with_suffix(""))
+        self.name = stem if len(files) == 1 else f"{stem} ..."
         tables = [_variants(path.with_suffix(COMPANIONS[path.suffix][0])) for path in files]
         self.starts = np.cumsum([0, *map(len, tables)])
         self.variants = pd.concat(tables, ignore_index=True)
         self.founders = [_founders(path.with_suffix(COMPANIONS[path.suffix][1])) for path in files]
         self.chrom, self.pos = pd.factorize(self.variants["chrom"])[0], self.variants["pos"].to_numpy(np.int64)
-        self.lookup = Variants(self.variants)
+        self.lookup = IndexedGwas(self.variants)
 
     @classmethod
     def open(cls, source: "str | os.PathLike[str] | Panel") -> "Panel":
         """A prefix or file; or for a file per chromosome, a folder or a pattern with {chrom} or *."""
         if isinstance(source, Panel):
             return source
+        paths = cls.paths_of(source)
+        states = tuple((state.st_size, state.st_ctime_ns, state.st_ino) for state in map(Path.stat, paths))
+        return _opened(tuple(path for path in paths if path.suffix in COMPANIONS), states)
+
+    @staticmethod
+    def paths_of(source: str | os.PathLike[str]) -> list[Path]:
         text = os.path.expanduser(source).replace("{chrom}", "*")
         stem = os.path.join(text, "*") if os.path.isdir(text) else text
         for suffix in (".bed", ".bim", ".fam", ".pgen", ".pvar", ".psam"):
             stem = stem.removesuffix(suffix)
         pattern = "*".join(map(glob.escape, stem.split("*")))
         for suffix, companions in COMPANIONS.items():
-            if files := tuple(map(Path, sorted(glob.glob(pattern + suffix)))):
-                states = [path.with_suffix(part).stat() for path in files for part in (suffix, *companions)]
-                return _opened(files, tuple((state.st_size, state.st_ctime_ns, state.st_ino) for state in states))
+            if files := sorted(glob.glob(pattern + suffix)):
+                return [Path(file).with_suffix(part) for file in files for part in (suffix, *companions)]
         raise FileNotFoundError(f"There is no panel {source}: it needs .bed, .bim and .fam, or .pgen, .pvar and .psam.")
-
-    @property
-    def paths(self) -> list[Path]:
-        return [path.with_suffix(part) for path in self.files for part in (path.suffix, *COMPANIONS[path.suffix])]
 
     def locate(self, gwas: pd.DataFrame, strict: bool = True) -> np.ndarray:
         """Each variant's row in the panel, or -1. An id is enough, as for PLINK; a position needs matching alleles."""
-        ours = Variants(gwas)
+        ours = IndexedGwas(gwas)
         found = candidates(ours, self.lookup)
         refuse(found.troubles(f"The GWAS and the panel {self.name}") if strict else {})
         left, right = found.left, found.right

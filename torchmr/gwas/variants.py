@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from torchmr.data.table import TableError
-from torchmr.gwas.values import COLUMNS, chromosomes
+from torchmr.io.gwas.values import COLUMNS, chromosomes
 
 NUMBERS = ("beta", "se", "eaf", "neg_log10_p", "n")
 COPY = "a copy of another record"

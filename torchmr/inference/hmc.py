@@ -93,7 +93,7 @@ class BatchedHMC(MCMCKernel):
     @torch.no_grad()
     def sample(self, params: dict[str, Tensor]) -> dict[str, Tensor]:
         self.iteration = self.iteration + 1
-        warming, latent = self.warmed < self.warm_up, self.data[-1:] * isinstance(self.objective, Conditional)
+        warming, latent = self.warmed < self.warm_up, self.data[-1:] if isinstance(self.objective, Conditional) else []
         if self.leaps is None:
             # One loop serves all chains, so they share the number of leaps and differ in their length. This is the
             # only wait for the device, and only while the steps still change.

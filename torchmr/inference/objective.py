@@ -6,7 +6,7 @@ batch. Data have it first, so that one problem's variants lie together.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ class Objective(ABC):
 
     @property
     def fuses(self) -> bool:
-        """Whether torch.compile can trace the gradient, as it cannot trace a call to autograd."""
+        """Whether torch.compile can trace its derivatives, as it cannot trace a call to autograd."""
         return False
 
     @abstractmethod
@@ -49,15 +49,18 @@ class Objective(ABC):
 
     def derivatives(self, theta: Vector, *data: Tensor) -> tuple[Value, Vector, Matrix]:
         """The value, gradient and curvature (minus the Hessian). Override with formulas for speed."""
-        with torch.enable_grad():
-            theta = theta.detach().requires_grad_()
-            value = self.value(theta, *data)
-            (gradient,) = torch.autograd.grad(value.sum(), theta, create_graph=True)
-            rows = [
-                torch.autograd.grad(-entry.sum(), theta, retain_graph=True, materialize_grads=True)[0]
-                for entry in gradient
-            ]
-        return value.detach(), gradient.detach(), torch.stack(rows)
+        return _by_autograd(lambda at: self.value(at, *data), theta)
+
+
+def _by_autograd(function: Callable[[Vector], Value], theta: Vector) -> tuple[Value, Vector, Matrix]:
+    with torch.enable_grad():
+        theta = theta.detach().requires_grad_()
+        value = function(theta)
+        (gradient,) = torch.autograd.grad(value.sum(), theta, create_graph=True)
+        rows = [
+            torch.autograd.grad(-entry.sum(), theta, retain_graph=True, materialize_grads=True)[0] for entry in gradient
+        ]
+    return value.detach(), gradient.detach(), torch.stack(rows)
 
 
 class Differenced(Objective):
@@ -86,15 +89,33 @@ class Differenced(Objective):
 
 
 class LatentObjective(Objective):
-    """A likelihood with latent variables, which EM can maximise."""
+    """A mixture, which EM can maximise. The last of its data is how often each variant counts, [problem, snp].
 
-    @abstractmethod
+    It needs only `components`: the rest comes from autograd. Override all three of the others with formulas for speed.
+    """
+
+    def components(self, theta: Vector, *data: Tensor) -> Float[Tensor, "component problem snp"]:
+        """The log of each component's weight times its density."""
+        raise NotImplementedError
+
+    def value(self, theta: Vector, *data: Tensor) -> Value:
+        return (self.components(theta, *data).logsumexp(0) * data[-1]).sum(1)
+
     def expectation(self, theta: Vector, *data: Tensor) -> tuple[Tensor, ...]:
         """The E step: tensors shaped like the data."""
+        return ((self.components(theta, *data).softmax(0) * data[-1]).transpose(0, 1),)
 
-    @abstractmethod
     def surrogate(self, theta: Vector, *data: Tensor) -> tuple[Value, Vector, Matrix]:
-        """The M step's objective, its gradient and its Fisher information. The E step follows the data."""
+        """The M step's objective, its gradient and its information. The E step follows the data."""
+        *columns, shares = data
+
+        def expected(at: Vector) -> Value:
+            return (self.components(at, *columns) * shares.transpose(0, 1)).sum((0, 2))
+
+        value, gradient, curvature = _by_autograd(expected, theta)
+        # Far from the maximum a curvature may be negative. Its size still tells how long a step is safe.
+        sizes, axes = torch.linalg.eigh(curvature.permute(2, 0, 1).nan_to_num(0.0, 0.0, 0.0))
+        return value, gradient, (axes * sizes.abs()[:, None] @ axes.mT).permute(1, 2, 0)
 
 
 class Conditional(Objective):

@@ -29,7 +29,7 @@ def solve(
     follow EM until a step gains less than `handover`, and replace only its slow approach. Newton stops after
     a step of `last_step` standard errors; the default leaves only rounding, as finite differences need.
     """
-    problems = problems.detach()
+    problems, plan = problems.detach(), plan if problems.objective.fuses else plan.eager()
     ones = torch.ones_like(problems.start[0])
     if isinstance(problems.objective, LatentObjective):
         if solver == "em":

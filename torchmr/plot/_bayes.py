@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import FancyArrowPatch
 
 from torchmr.data.summary import probability
-from torchmr.methods.bayes.result import PosteriorResult
+from torchmr.engine.bayes.result import PosteriorResult
 from torchmr.plot import style
 from torchmr.plot.view import Pair, Source, View
 
@@ -21,7 +21,7 @@ def groups(
 ) -> Axes:
     """int2MR's effect in each group, and their difference."""
     view = View.of(result, pair)
-    rows, (first, second) = view.rows("int2mr").loc[["group0", "group1", "interaction"]], map(style.text, names)
+    rows, (first, second) = view.rows("groups").loc[["group0", "group1", "interaction"]], map(style.text, names)
     ax = style.axes(ax, view.title("Effect by group"), "Estimate and 95% interval", size=(6.4, 2.9))
     style.intervals(ax, rows, [first, second, f"{second} − {first}"], [False, False, True])
     for place, row in enumerate(rows.to_dict("records")):
@@ -40,7 +40,7 @@ def paths(result: Source, *, pair: Pair = None, every: bool | None = None, ax: A
 
     The others are dashed, and in a large network are drawn only with `every=True`.
     """
-    rows = View.of(result, pair).rows("flowmr").query("term == 'direct'")
+    rows = View.of(result, pair).rows("paths").query("term == 'direct'")
     clear = ((rows["ci_low"] > 0) | (rows["ci_high"] < 0)).to_numpy()
     small = len(rows) <= MOST_EDGES
     every = small if every is None else every
@@ -58,7 +58,8 @@ def paths(result: Source, *, pair: Pair = None, every: bool | None = None, ax: A
         where = {trait: np.array([x, np.sin(np.pi * x / (len(stages) - 1)) - 0.5]) for trait, (x, _) in where.items()}
     unclear = "dashed: the interval holds 0" if every else f"{(~clear).sum()} whose intervals hold 0 are not drawn"
     size = max(6.4, 1.4 * len(stages)), max(3.4, 1.2 + 2.6 * reach)
-    ax = style.axes(ax, "Direct effects", f"Estimate{' and 95% interval' * small}; {unclear}", size=size)
+    shown = "Estimate and 95% interval" if small else "Estimate"
+    ax = style.axes(ax, "Direct effects", f"{shown}; {unclear}", size=size)
     ax.set(xlim=(-0.3, len(stages) - 0.7), ylim=(-max(reach, 0.8), max(reach, 0.8)), xticks=[], yticks=[])
     ax.spines[:].set_visible(False)
     box = {"boxstyle": "round,pad=0.5", "facecolor": "#F2F2F2", "edgecolor": style.GREY}
@@ -82,7 +83,9 @@ def paths(result: Source, *, pair: Pair = None, every: bool | None = None, ax: A
         ax.add_patch(arrow)
         middle = curve[5:16]
         spot = middle[(_gaps(middle, np.array(taken)).clip(max=0.4) - 0.01 * abs(np.arange(11) - 5)).argmax()]
-        label = f"{row['estimate']:.2g}" + f"\n({row['ci_low']:.2g} to {row['ci_high']:.2g})" * small
+        label = f"{row['estimate']:.2g}"
+        if small:
+            label += f"\n({row['ci_low']:.2g} to {row['ci_high']:.2g})"
         ax.text(spot[0], spot[1], label, ha="center", va="center", fontsize="small", bbox=_blank(), zorder=3)
         taken.append(spot)
     return ax
@@ -131,7 +134,7 @@ def traces(result: PosteriorResult, *, pair: Pair = None, ax: Axes | None = None
     else:
         labels, series = list(rows["term"]), np.stack([draws[term].cpu().numpy() for term in rows["term"]])
     shown = np.sort(np.argsort(rows["ess"].to_numpy())[:MOST_TRACES])
-    title = "Traces" + f" of the {len(shown)} effects with the smallest ESS" * (len(shown) < len(rows))
+    title = f"Traces of the {len(shown)} effects with the smallest ESS" if len(shown) < len(rows) else "Traces"
     ax = style.axes(ax, title, "Draw", size=(6.4, 1.2 + len(shown)))
     for level, place in enumerate(shown):
         own, row = series[place, :MOST_CHAINS], rows.iloc[place]

@@ -13,7 +13,7 @@ from torchmr.plot.view import Pair, Source, View
 def clusters(result: Source, *, pair: Pair = None, ax: Axes | None = None) -> Axes:
     """PCMR's variants by their likeliest cluster. A band holds 95% of the slopes within its cluster."""
     view = View.of(result, pair)
-    rows, memberships = view.rows("pcmr"), view.per_variant("pcmr").filter(like="membership_").dropna(axis=1)
+    rows, memberships = view.rows("clusters"), view.per_variant("clusters").filter(like="membership_").dropna(axis=1)
     intercept = rows["intercept"].iloc[0]  # which is for the alleles as they were given
     x, y, sx, sy = view.oriented(turn=intercept == 0)
     ax, ends = effect_axes(view, ax, "PCMR's clusters"), 1.03 * np.array([min(x.min(), 0), 0, max(x.max(), 0)])
@@ -35,7 +35,7 @@ def bootstrap(result: Result, *, pair: Pair = None, ax: Axes | None = None) -> A
     if not hasattr(result, "bootstrap_slopes"):
         raise ValueError("This picture needs a PCMR result with n_boot above 0, and without brief=True.")
     view = View.of(result, pair)
-    rows, slopes = view.rows("pcmr"), result.bootstrap_slopes.detach().cpu()
+    rows, slopes = view.rows("clusters"), result.bootstrap_slopes.detach().cpu()
     draws = slopes.reshape(-1, *slopes.shape[-2:])[view.place].numpy()
     if np.isnan(draws).all():
         raise ValueError(f"The pair has no bootstrap to draw: its status is {rows['status'].iloc[0]}.")
@@ -61,7 +61,11 @@ def _by_validity(ax: Axes, valid: np.ndarray, *columns: np.ndarray | None) -> No
 def valid_set(result: Source, *, pair: Pair = None, ax: Axes | None = None) -> Axes:
     """The variants that LOVA judged valid, and its line with the 95% interval."""
     view = View.of(result, pair)
-    rows, valid, columns = view.rows("lova"), view.per_variant("lova")["valid"].to_numpy(bool), view.oriented()
+    rows, valid, columns = (
+        view.rows("valid_set"),
+        view.per_variant("valid_set")["valid"].to_numpy(bool),
+        view.oriented(),
+    )
     ax, ends = effect_axes(view, ax, "LOVA's valid set"), np.array([0, 1.03 * columns[0].max()])
     _by_validity(ax, valid, *columns)
     for place, row in zip((0, 2), rows.dropna(subset="estimate").to_dict("records"), strict=False):
@@ -76,7 +80,7 @@ def valid_set(result: Source, *, pair: Pair = None, ax: Axes | None = None) -> A
 def direct_effects(result: Source, *, pair: Pair = None, ax: Axes | None = None) -> Axes:
     """LOVA's direct effects against strength. A level other than 0 is directional pleiotropy; a trend breaks InSIDE."""
     view = View.of(result, pair)
-    own, x = view.per_variant("lova"), view.pairs()["beta_exposure"].to_numpy()
+    own, x = view.per_variant("direct_effects"), view.pairs()["beta_exposure"].to_numpy()
     ax = effect_axes(view, ax, "LOVA's direct effects")
     ax.set_ylabel(f"Direct effect on {view.name('outcome')}")
     direct = own["direct_effect"].to_numpy() * np.where(x < 0, -1, 1)

@@ -4,10 +4,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from torchmr.analysis import checks
 from torchmr.data.batch import Batch
-from torchmr.data.pairs import Pairs
-from torchmr.methods import diagnostics
-from torchmr.methods.ivw import IVW
+from torchmr.data.summary import Row
 from torchmr.plot import style
 from torchmr.plot.view import Pair, Source, View
 
@@ -29,7 +28,8 @@ def scatter(result: Source, *, pair: Pair = None, data: Batch | None = None, ax:
     style.points(ax, x, y, sx, sy)
     ends = np.array([0, 1.03 * (x + sx).max()])
     for place, row in enumerate(view.main.dropna(subset="estimate").to_dict("records")):
-        start = row["intercept"] if row["method"].startswith("egger") else 0
+        intercept = view.shows(row["method"]).intercept
+        start = 0 if intercept is None else row[intercept]
         label = f"{style.text(row['method'])}: {row['estimate']:.3g}"
         ax.plot(ends, start + row["estimate"] * ends, label=label, zorder=3, **style.line_style(place))
     ax.set_xlim(*ends)
@@ -48,11 +48,7 @@ def forest(
     """Every row's estimate and 95% interval, below the variants' own ratios if `variants`; by default, up to 40."""
     view = View.of(result, pair, data)
     rows = view.table[view.table["se"] != 0].dropna(subset="estimate")
-    labels = [
-        " ".join([style.text(row["method"])] + [row["term"].replace("_", " ")] * (row["term"] != "causal"))
-        + f": {style.text(row['exposure'], 18)} → {style.text(row['outcome'], 18)}" * ("problem" in row)
-        for row in rows.to_dict("records")
-    ]
+    labels = [_label(row) for row in rows.to_dict("records")]
     single = (
         view.instruments is not None
         and {"beta_exposure", "beta_outcome"} <= set(view.instruments)
@@ -60,7 +56,7 @@ def forest(
     )
     bold = np.ones(len(rows), dtype=bool)
     if variants or (variants is None and single and 0 < len(view.instruments) <= MOST_ROWS):  # type: ignore[arg-type]
-        own = diagnostics.single_variant(_pairs(view)).assign(label=view.variant_names()).sort_values("estimate")
+        own = _ratios(view).assign(label=view.variant_names()).sort_values("estimate")
         rows, labels, bold = pd.concat([own, rows]), [*own["label"], *labels], np.append(np.zeros(len(own), bool), bold)
     ax = style.axes(ax, view.title("Estimates"), "Estimate and 95% interval", size=style.tall(len(rows)))
     style.intervals(ax, rows, labels, bold)
@@ -71,7 +67,7 @@ def forest(
 def funnel(result: Source, *, pair: Pair = None, data: Batch | None = None, ax: Axes | None = None) -> Axes:
     """Each variant's ratio against its precision. Directional pleiotropy makes the funnel lean."""
     view = View.of(result, pair, data)
-    own, lines = diagnostics.single_variant(_pairs(view)).dropna(subset="estimate"), view.main.dropna(subset="estimate")
+    own, lines = _ratios(view).dropna(subset="estimate"), view.main.dropna(subset="estimate")
     ax = style.axes(ax, view.title("Funnel"), "Variant's own estimate", "Precision, 1/se", (6.4, 5.2))
     style.points(ax, own["estimate"], 1 / own["se"])
     for place, row in enumerate(lines.to_dict("records")):
@@ -89,10 +85,8 @@ def leave_one_out(
     view = View.of(result, pair, data)
     if view.linked or len(view.pairs()) < 2:
         raise ValueError("Leaving one out needs two or more independent variants.")
-    every, own = (
-        IVW()(_pairs(view)).to_frame(),
-        diagnostics.leave_one_out(_pairs(view)).assign(label=view.variant_names()),
-    )
+    every = pd.DataFrame([checks.of_one_pair(checks.about_origin, view.batch())[0]])
+    own = checks.of_one_pair(checks.leave_one_out, view.batch())[1].assign(label=view.variant_names())
     shown = own.loc[(own["estimate"] - every["estimate"][0]).abs().nlargest(most).index].sort_values("estimate")
     which = "each variant" if len(shown) == len(own) else f"the {len(shown)} most influential of {len(own):,} variants"
     ax = style.axes(ax, view.title("Leave one out"), f"IVW estimate without {which}", size=style.tall(len(shown) + 1))
@@ -102,6 +96,14 @@ def leave_one_out(
     return ax
 
 
-def _pairs(view: View) -> Pairs:
-    x, y, sx, sy = view.oriented()
-    return Pairs(x, sx, y, sy)
+def _ratios(view: View) -> pd.DataFrame:
+    return checks.of_one_pair(checks.single_variant, view.batch())[1]
+
+
+def _label(row: Row) -> str:
+    label = style.text(row["method"])
+    if row["term"] != "causal":
+        label += f" {row['term'].replace('_', ' ')}"
+    if "problem" in row:
+        label += f": {style.text(row['exposure'], 18)} → {style.text(row['outcome'], 18)}"
+    return label

@@ -7,10 +7,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from scipy.special import ndtri_exp
 
+from torchmr.analysis.multiplicity import adjusted
 from torchmr.data.result import on_outcome
 from torchmr.plot import style
 from torchmr.plot.view import Source, rows_of
-from torchmr.scanning.multiplicity import adjusted
 
 LARGEST_Z = 10
 
@@ -28,7 +28,7 @@ def _tests(result: Source, method: str | None, term: str | None, fdr: float) -> 
             f"There are no p-values of {method} to draw. The methods are: {', '.join(table['method'].unique())}."
         )
     corrected = rows["pvalue_bh"] if "pvalue_bh" in rows else adjusted(rows["pvalue"].to_numpy())[0]
-    name = style.text(method) + f" {rows['term'].iloc[0]}" * (rows["term"].iloc[0] != "causal")
+    name = style.text(method) if rows["term"].iloc[0] == "causal" else f"{style.text(method)} {rows['term'].iloc[0]}"
     return rows.assign(found=corrected <= fdr).reset_index(drop=True), name
 
 
@@ -54,7 +54,7 @@ def heat_map(
     z, signs = np.full((len(exposures), len(outcomes)), np.nan), np.sign(rows["estimate"].to_numpy())
     z[down, across] = -signs * ndtri_exp(-rows["neg_log10_p"].to_numpy() * np.log(10) - np.log(2))
     labels = [
-        side + f" (the strongest {shown} of {total:,})" * (shown < total)
+        f"{side} (the strongest {shown} of {total:,})" if shown < total else side
         for side, shown, total in zip(("Exposure", "Outcome"), z.shape, totals, strict=True)
     ]
     size = max(5.5, 3.4 + 0.2 * z.shape[1]), max(4, 2.4 + 0.2 * z.shape[0])

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from matplotlib.axes import Axes
 
+from torchmr.analysis.sensitivity.analysis import Sensitivity
 from torchmr.data.result import Result
-from torchmr.methods.sensitivity.analysis import Sensitivity
 from torchmr.plot import style
 from torchmr.plot.view import Pair, View
 

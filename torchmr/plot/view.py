@@ -9,9 +9,12 @@ import pandas as pd
 
 from torchmr.data.batch import Batch
 from torchmr.data.block import usable
+from torchmr.data.declarations import Shows
+from torchmr.data.pairs import Pairs
 from torchmr.data.result import Result, table_and_pairs
+from torchmr.io.folder import ResultsFolder
+from torchmr.methods.registry import METHODS, labelled_class
 from torchmr.plot.style import text
-from torchmr.scanning.folder import INSTRUMENTS, VARIANTS, ResultsFolder
 
 Pair = int | tuple[str, str] | None
 
@@ -23,6 +26,7 @@ class View:
     variants: dict[str, pd.DataFrame] = field(default_factory=dict)  # by method, in the instruments' order
     linked: bool = False  # whether the variants are in LD
     place: int = 0
+    shown: dict[str, Shows] = field(default_factory=dict)  # by method, for results that are at hand
 
     @classmethod
     def of(cls, source: "Source", pair: Pair = None, data: Batch | None = None) -> "View":
@@ -33,9 +37,9 @@ class View:
         table = table[pairs == place].reset_index(drop=True)
         if isinstance(source, ResultsFolder):
             return cls.stored(source, table)
-        variants = {}
+        variants, shown = {}, {}
         for label, result in ({} if isinstance(source, pd.DataFrame) else by_label(source)).items():
-            data = result.data
+            data, shown[label] = result.data, result.shows
             if result.per_variant is not None:
                 variants[label] = result.to_variant_frame()[np.sort(result.per_variant.pair.cpu().numpy()) == place]
         if not isinstance(data, Batch):
@@ -50,18 +54,21 @@ class View:
             if place < 0:
                 raise ValueError("The table's pair is not in the data. Give the data that it was fitted to.")
         frame = data[tuple(map(int, np.unravel_index(place, data.batch_shape)))].to_frame()
-        effects = [name.removeprefix("beta") for name in frame.columns if name.startswith("beta")]
-        used = np.logical_and.reduce([usable(frame["beta" + side], frame["se" + side]) for side in effects])
-        return cls(table, frame[used].reset_index(drop=True), variants, data.has("ld"), place)
+        used = np.logical_and.reduce([usable(frame[f"beta_{name}"], frame[f"se_{name}"]) for name in data.sources])
+        return cls(table, frame[used].reset_index(drop=True), variants, data.has("ld"), place, shown)
 
     @classmethod
-    def stored(cls, folder: ResultsFolder, table: pd.DataFrame) -> "View":
-        instruments, variants = (
-            folder.of_pairs(kind, [int(table["pair"].iloc[0])]) for kind in (INSTRUMENTS, VARIANTS)
-        )
+    def stored(cls, folder: ResultsFolder, table: pd.DataFrame, variant_set: int = 0) -> "View":
+        pairs = [int(table["pair"].iloc[0])]
+        instruments, variants = folder.instruments_of(pairs, variant_set), folder.variants_of(pairs)
         own = {str(label): rows for label, rows in variants.groupby("method")} if len(variants) else {}
-        linked = bool(folder.settings["analysis"]["source"].get("ld_matrix"))
-        return cls(table, instruments[instruments["dropped"].isna()].reset_index(drop=True), own, linked)
+        return cls(
+            table, instruments[instruments["dropped"].isna()].reset_index(drop=True), own, folder.has_ld(variant_set)
+        )
+
+    def shows(self, label: str) -> Shows:
+        method = labelled_class(label)
+        return self.shown.get(label, Shows() if method is None else method.shows)
 
     @property
     def main(self) -> pd.DataFrame:
@@ -78,23 +85,30 @@ class View:
             return what
         return f"{what}\n{self.name('exposure')} → {self.name('outcome')}"
 
-    def rows(self, method: str) -> pd.DataFrame:
-        """One method's rows, by term."""
-        labels = self.table["method"][self.table["method"].str.partition("(")[0] == method]
-        if labels.empty:
+    def rows(self, picture: Any) -> pd.DataFrame:
+        """By term, the rows of the last method that declares a picture, given by its name or its function."""
+        labels = [label for label in self.table["method"].unique() if _declares(self.shows(label), picture)]
+        if not labels:
+            wanted = " or ".join(name for name, method in METHODS.items() if _declares(method.shows, picture))
             raise ValueError(
-                f"This picture needs a result of {method}, not of {', '.join(self.table['method'].unique())}."
+                f"This picture needs a result of {wanted}, not of {', '.join(self.table['method'].unique())}."
             )
-        rows = self.table[self.table["method"] == labels.iloc[-1]]
-        if rows["estimate"].isna().all():
-            raise ValueError(f"{method} has no estimate to draw: its status is {rows['status'].iloc[0]}.")
+        rows = self.table[self.table["method"] == labels[-1]]
+        if rows[self.shows(labels[-1]).answer].isna().all():
+            raise ValueError(f"{labels[-1]} has no estimate to draw: its status is {rows['status'].iloc[0]}.")
         return rows.set_index("term", drop=False)
 
-    def per_variant(self, method: str) -> pd.DataFrame:
-        label = self.rows(method)["method"].iloc[0]
+    def per_variant(self, picture: Any) -> pd.DataFrame:
+        label = self.rows(picture)["method"].iloc[0]
         if label not in self.variants:
-            raise ValueError(f"This picture needs per-variant output. Give it a result of {method} without brief=True.")
+            raise ValueError(f"This picture needs per-variant output. Give it a result of {label} without brief=True.")
         return self.variants[label].reset_index(drop=True)
+
+    def batch(self) -> Pairs:
+        """The pair's variants, with any sample sizes."""
+        names = ["beta_exposure", "se_exposure", "beta_outcome", "se_outcome", "n_exposure", "n_outcome"]
+        columns: dict[str, Any] = {name: self.pairs()[name].to_numpy(float) for name in names if name in self.pairs()}
+        return Pairs(**columns)
 
     def pairs(self) -> pd.DataFrame:
         if (
@@ -125,13 +139,17 @@ class View:
 Source = Result | Sequence[Result] | Mapping[str, Result] | pd.DataFrame | ResultsFolder | View
 
 
+def _declares(shows: Shows, picture: Any) -> bool:
+    return any(each.draw == picture for each in shows.pictures)
+
+
 def by_label(source: Any) -> dict[str, Result]:
     if isinstance(source, Mapping):
         results = dict(source)
     else:
         listed = list(source) if isinstance(source, list | tuple) else [source]
         names = [getattr(each, "method", "") for each in listed]
-        results = {name + f"({i + 1})" * (names.count(name) > 1): listed[i] for i, name in enumerate(names)}
+        results = {f"{name}({i + 1})" if names.count(name) > 1 else name: listed[i] for i, name in enumerate(names)}
     if not results or not all(isinstance(each, Result) for each in results.values()):
         raise TypeError("A picture takes a result, several results, a results table or mr.open_results(folder).")
     first, *others = (each.data for each in results.values())
@@ -142,7 +160,8 @@ def by_label(source: Any) -> dict[str, Result]:
 
 def _same_effects(first: Batch, second: Batch) -> bool:
     ours, theirs = (
-        [v.nan_to_num() for k, v in each.block().columns.items() if k.startswith("beta")] for each in (first, second)
+        [v.nan_to_num() for k, v in each.block(()).columns.items() if each.COLUMNS[k].role == "effect"]
+        for each in (first, second)
     )
     return len(ours) == len(theirs) and all(a.cpu().equal(b.cpu()) for a, b in zip(ours, theirs, strict=True))
 

@@ -8,16 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import numpy as np
 import pandas as pd
 
 from torchmr import __version__
-from torchmr.data.export import check_destination, replacing
 from torchmr.data.result import on_outcome
-from torchmr.data.table import Table
+from torchmr.io.export import check_destination, replacing
+from torchmr.io.folder import ResultsFolder
+from torchmr.io.tables import as_table
+from torchmr.methods.registry import METHODS
 from torchmr.plot.view import View, rows_of
 from torchmr.report import pair, scan
-from torchmr.scanning.folder import ResultsFolder
 
+CHOSEN_BY = ("p", "r2", "kb", "region", "missing", "palindromes", "proxy_r2", "background")
 DETAILED = 3  # of a scan's pairs
 TEXTS = ("exposure", "outcome", "method", "term", "status")
 NUMBERS = ("n_snps", "estimate", "se", "ci_low", "ci_high", "pvalue", "neg_log10_p")
@@ -43,6 +46,7 @@ def write_report(
         results = ResultsFolder(results)
     folder = results if isinstance(results, ResultsFolder) else None
     table, pairs = rows_of(results if isinstance(results, ResultsFolder) else _bare(results))
+    tested = len(np.unique(pairs[table["pvalue"].notna()]))
     table = table.assign(pair=pairs, odds=_has_odds(table, pairs, log_odds))
     for side, name in {"exposure": exposure, "outcome": outcome}.items():
         table = table if name is None else table[table["pair"].isin(table["pair"][table[side] == name])]
@@ -55,6 +59,7 @@ def write_report(
     context: dict[str, Any] = {
         "version": __version__,
         "count": count,
+        "tested": tested,
         "scan": scan.overview(table) if count > 1 else None,
         "pairs": [pair.section(View.stored(folder, rows) if folder else View(rows), folder) for rows in own],
         "methods": pair.method_classes(table),
@@ -75,14 +80,15 @@ def write_report(
 
 
 def _bare(source: Any) -> pd.DataFrame:
-    table = Table.of(source, TEXTS + NUMBERS)
+    table = as_table(source, TEXTS + NUMBERS)
     table.require(TEXTS + NUMBERS)
     columns: dict[str, Any] = {
         name: table.texts(name) for name in (*TEXTS, "problem", "outcome_scale", "reason") if name in table
     }
     for name in {"exposure", "outcome", "problem"} & set(columns):  # as a CSV protects them
         columns[name] = columns[name].str.replace(r"^'(\s*[=+@-])", r"\1", regex=True)
-    columns |= {name: table.numbers(name) for name in (*NUMBERS, "pvalue_bh") if name in table}
+    values = [name for method in METHODS.values() for name in method.shows.values]
+    columns |= {name: table.numbers(name) for name in (*NUMBERS, "pvalue_bh", *values) if name in table}
     frame = pd.DataFrame(columns)[~table.commented()].dropna(subset=["method", "term"]).reset_index(drop=True)
     if frame.empty:
         raise ValueError(f"{table.source} has no results.")
@@ -97,21 +103,24 @@ def _has_odds(table: pd.DataFrame, pairs: Any, log_odds: bool) -> pd.Series:
 
 def _provenance(folder: ResultsFolder, table: pd.DataFrame) -> dict[str, Any]:
     analysis, summary = folder.settings["analysis"], folder.summary
-    source = analysis["source"]
-    settings = {
-        key: value
-        for key, value in source.items()
-        if isinstance(value, int | float) or key in ("missing", "palindromes")
-    }
+    preparation = folder.preparation
+    settings = {key: preparation[key] for key in CHOSEN_BY if preparation.get(key) is not None}
     settings |= analysis["layout"] | {
         key: analysis[key] for key in ("follow_p", "follow_fdr", "seed") if analysis[key] is not None
     }
     for method in analysis["methods"] + analysis["follow_up"]:
-        settings[method["name"] + " (follow-up)" * (method in analysis["follow_up"])] = json.dumps(method["options"])
+        name = f"{method['name']} (follow-up)" if method in analysis["follow_up"] else method["name"]
+        settings[name] = json.dumps(method["options"])
     names, inputs = {*table["exposure"], *table["outcome"]}, []
     whole = table["pair"].nunique() == summary["pairs"]
     for record in summary["inputs"]:
-        if whole or analysis["layout"] or record["role"] not in ("exposure", "outcome") or record["name"] in names:
+        if (
+            whole
+            or analysis["layout"]
+            or record["role"] not in ("exposure", "outcome")
+            or record["name"] in names
+            or record.get("traits", 1) > 1
+        ):
             remarks = [
                 folder.without_folders(text) for text in filter(None, [record.get("error"), *record.get("notes", ())])
             ]
@@ -122,5 +131,7 @@ def _provenance(folder: ResultsFolder, table: pd.DataFrame) -> dict[str, Any]:
         "settings": settings,
         "inputs": inputs,
         "summary": summary,
-        "selected": "panel" in source and source,
+        "selected": preparation if preparation.get("panel") else None,
+        "separate": any(record["role"] == "selection" for record in summary["inputs"]),
+        "linked": folder.has_ld(),
     }

@@ -7,32 +7,29 @@ import numpy as np
 import pandas as pd
 
 from torchmr import plot
-from torchmr.data.pairs import Pairs
+from torchmr.analysis import checks
+from torchmr.data.declarations import REGION, Picture
 from torchmr.data.status import Status
-from torchmr.data.summary import NO_VALUE, Row, number, probability, sections
-from torchmr.methods import diagnostics
-from torchmr.methods.base import Method
-from torchmr.methods.registry import METHODS
+from torchmr.data.summary import NO_VALUE, Remarks, Row, number, probability, sections
+from torchmr.engine.method import Method
+from torchmr.io.folder import ResultsFolder
+from torchmr.methods.registry import labelled_class
+from torchmr.plot import style
 from torchmr.plot.view import View
 from torchmr.report.pictures import picture
-from torchmr.scanning.folder import INSTRUMENTS, ResultsFolder
 
 MOST_LISTED = 2000  # variants
 MEANINGS = {status.label: status.meaning for status in Status}
-OWN_PICTURES: dict[str, list[tuple[Any, str]]] = {
-    "pcmr": [(plot.clusters, "Each variant's likeliest cluster. A band holds 95% of its cluster's slopes.")],
-    "lova": [
-        (plot.valid_set, "The variants judged valid, and the line through them with its 95% interval."),
-        (plot.direct_effects, "What is left of each outcome effect after the causal part is taken out."),
-    ],
-    "int2mr": [(plot.groups, "The effect in each group, and their difference.")],
-    "flowmr": [(plot.paths, "Direct effects, from left to right in time.")],
-}
 
 
 def method_classes(table: pd.DataFrame) -> dict[str, type[Method]]:
-    names = {label: label.partition("(")[0] for label in table["method"].unique()}
-    return {label: METHODS[name] for label, name in names.items() if name in METHODS}
+    return {label: method for label in table["method"].unique() if (method := labelled_class(label))}
+
+
+def shown_values(table: pd.DataFrame) -> list[str]:
+    """The columns that are the answers of the table's methods without an estimate."""
+    declared = (name for method in method_classes(table).values() for name in method.shows.values)
+    return [name for name in dict.fromkeys(declared) if name in table]
 
 
 def section(view: View, folder: ResultsFolder | None) -> dict[str, Any]:
@@ -45,16 +42,16 @@ def section(view: View, folder: ResultsFolder | None) -> dict[str, Any]:
             for status in table["status"].unique()
             if status != "ok" and status in MEANINGS
         ],
-        "pictures": _pictures(view),
+        "pictures": _pictures(view, folder),
     }
     if folder is None:
         return found | dict.fromkeys(("diagnostics", "dropped", "instruments"))
-    notes = {label: method.describe for label, method in method_classes(table).items()}
-    rows = folder.of_pairs(INSTRUMENTS, [int(first["pair"])])
+    notes = {label: Remarks(method.shows, method.describe) for label, method in method_classes(table).items()}
+    rows = folder.instruments_of([int(first["pair"])])
     listed = rows.drop(columns=["pair", "exposure", "outcome"]).dropna(axis=1, how="all")[:MOST_LISTED]
     return found | {
         "notes": [*table["reason"].dropna().unique(), *next(sections(table, np.zeros(len(table)), notes, None)).notes],
-        "diagnostics": _diagnostics(view),
+        "diagnostics": [] if folder.variant_sets[0].startswith(REGION) else _diagnostics(view),
         "dropped": {"total": len(rows), "reasons": rows["dropped"].value_counts().to_dict()},
         "instruments": [
             list(listed.columns),
@@ -83,9 +80,9 @@ def _estimates(table: pd.DataFrame) -> list[list[str]]:
             return f"{number(np.exp(row['estimate']))} ({interval(row, np.exp)})" if known else NO_VALUE
 
     network = "problem" in table
-    columns = {
+    columns: dict[Any, Any] = {
         "method": lambda row: row["method"],
-        "term": lambda row: row["term"] + f" {row['exposure']} → {row['outcome']}" * network,
+        "term": lambda row: f"{row['term']} {row['exposure']} → {row['outcome']}" if network else row["term"],
         "variants": lambda row: _cell(row["n_snps"]),
         "estimate": lambda row: number(row["estimate"]),
         "se": lambda row: number(row["se"]),
@@ -93,6 +90,7 @@ def _estimates(table: pd.DataFrame) -> list[list[str]]:
         **({"odds ratio (95% interval)": odds} if table["odds"].any() else {}),
         "p": probability,
         **({"FDR-adjusted p": lambda row: number(row["pvalue_bh"], 3)} if _adjusted(table) else {}),
+        **{name: (lambda row, name=name: number(row[name])) for name in shown_values(table)},
         "status": lambda row: row["status"],
     }
     return [list(columns), *([cell(row) for cell in columns.values()] for row in table.to_dict("records"))]
@@ -105,14 +103,15 @@ def _adjusted(table: pd.DataFrame) -> bool:
 def _is_simple(view: View) -> bool:
     """Whether there are variants of one exposure and one outcome, which were fitted."""
     fitted = view.table["n_snps"].max() > 0 and "problem" not in view.table
-    return view.instruments is not None and "beta_outcome" in view.instruments and bool(fitted)
+    has_variants = view.instruments is not None and "beta_outcome" in view.instruments and len(view.instruments) > 0
+    return has_variants and bool(fitted)
 
 
 def _diagnostics(view: View) -> list[list[str]]:
     if not _is_simple(view):
         return []
-    pairs = Pairs.from_frame(view.pairs().drop(columns=["exposure", "outcome"]))
-    strength = diagnostics.strength(pairs).iloc[0]
+    pair = view.batch()
+    strength = checks.of_one_pair(checks.strength, pair)[0]
     rows = [
         ["check", "result", "what it is for"],
         [
@@ -125,16 +124,18 @@ def _diagnostics(view: View) -> list[list[str]]:
     if view.linked:  # the rest take the variants to be independent
         return rows
     rows.append(["I²GX", number(strength["i2_gx"], 3), "Below 0.9, Egger's slope is diluted."])
-    for row in diagnostics.heterogeneity(pairs).query("status == 'ok'").to_dict("records"):
-        result = f"Q = {number(row['q'])} on {row['df']} df, p = {probability(row, 'q_')}; I² = {row['i2']:.0%}"
-        rows.append([f"Heterogeneity about the {row['method']} line", result, "A sign that some variants are invalid."])
-    for row in METHODS["egger"]()(pairs).to_frame().query("status == 'ok'").to_dict("records"):
-        result = (
-            f"{number(row['intercept'], 3)} (se {number(row['intercept_se'], 3)}), p = {probability(row, 'intercept_')}"
+    origin, intercept = (checks.of_one_pair(check, pair)[0] for check in (checks.about_origin, checks.about_intercept))
+    for line, row in {"IVW": origin, "Egger": intercept}.items():
+        if row["status"] == Status.OK:
+            result = f"Q = {number(row['q'])} on {row['df']:.0f} df, p = {probability(row, 'q_')}; I² = {row['i2']:.0%}"
+            rows.append([f"Heterogeneity about the {line} line", result, "A sign that some variants are invalid."])
+    if intercept["status"] == Status.OK:
+        size = f"{number(intercept['intercept'], 3)} (se {number(intercept['intercept_se'], 3)})"
+        rows.append(
+            ["Egger's intercept", f"{size}, p = {probability(intercept, 'intercept_')}", "Directional pleiotropy."]
         )
-        rows.append(["Egger's intercept", result, "Directional pleiotropy."])
-    sized = pairs.has("n_exposure") and pairs.has("n_outcome")
-    for row in diagnostics.steiger(pairs).query("status == 'ok'").to_dict("records") if sized else ():
+    sizes = view.pairs().reindex(columns=["n_exposure", "n_outcome"]).to_numpy(float)
+    if (sizes > 3).all() and (row := checks.of_one_pair(checks.steiger, pair)[0])["status"] == Status.OK:
         result = f"r² {number(row['r2_exposure'], 3)} in the exposure, {number(row['r2_outcome'], 3)} in the outcome"
         rows.append(
             ["Steiger's test", f"{result}; p = {probability(row)}", "Direction: the cause should have the larger r²."]
@@ -142,16 +143,34 @@ def _diagnostics(view: View) -> list[list[str]]:
     return rows
 
 
-def _pictures(view: View) -> list[dict[str, str]]:
-    fitted = view.table.dropna(subset="estimate")
-    if fitted.empty:
-        return []
-    wanted: list[tuple[Any, str]] = [(plot.forest, "Estimates with their 95% intervals.")]
-    if _is_simple(view):
+def _pictures(view: View, folder: ResultsFolder | None) -> list[dict[str, str]]:
+    wanted: list[tuple[Any, str]] = []
+    if view.table["estimate"].notna().any():
+        wanted.append((plot.forest, "Estimates with their 95% intervals."))
+    if wanted and _is_simple(view):
         wanted.append((plot.scatter, "Effects of the exposure-raising alleles, with bars of one standard error."))
         if len(view.pairs()) > 2:
             wanted.append((plot.funnel, "Directional pleiotropy makes the funnel lean."))
-            wanted += [(plot.leave_one_out, "Whether one variant carries the estimate.")] * (not view.linked)
-    for name in {method.name: 0 for method in method_classes(fitted).values()} if view.instruments is not None else ():
-        wanted += OWN_PICTURES.get(name, [])
-    return [picture(draw, view, caption) for draw, caption in wanted]
+        if len(view.pairs()) > 2 and not view.linked:
+            wanted.append((plot.leave_one_out, "Whether one variant carries the estimate."))
+    pictures = [picture(draw, view, caption) for draw, caption in wanted]
+    if folder is None:
+        return pictures
+    declared: dict[Picture, View] = {}
+    for label, method in method_classes(view.table).items():
+        if view.table[method.shows.answer][view.table["method"] == label].notna().any():
+            place = folder.variant_set_of(label)
+            declared |= dict.fromkeys(method.shows.pictures, View.stored(folder, view.table, place) if place else view)
+    return pictures + [picture(_drawing(each), own, each.caption) for each, own in declared.items()]
+
+
+def _drawing(declared: Picture) -> Any:
+    if isinstance(declared.draw, str):
+        return getattr(plot, declared.draw)
+
+    def draw(view: View) -> Any:
+        ax = style.axes(None, "", "")
+        declared.draw(view, ax)  # type: ignore[operator]
+        return ax
+
+    return draw

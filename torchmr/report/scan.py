@@ -7,15 +7,17 @@ import numpy as np
 import pandas as pd
 
 from torchmr import plot
+from torchmr.report.pair import shown_values
 from torchmr.report.pictures import picture
 
 MOST_ROWS = 500_000  # about 35 MB of page
 
 
 def strongest(table: pd.DataFrame, count: int) -> list[int]:
-    """The pairs with the smallest p under the first method."""
+    """The pairs with the smallest p under the first method, or the largest answer if it has no test."""
     first = table[(table["method"] == table["method"].iloc[0]) & (table["term"] == table["term"].iloc[0])]
-    return first.groupby("pair")["neg_log10_p"].max().dropna().nlargest(count).index.tolist()
+    ranked_by = "neg_log10_p" if first["neg_log10_p"].notna().any() else next(iter(shown_values(first)), "neg_log10_p")
+    return first.groupby("pair")[ranked_by].max().dropna().nlargest(count).index.tolist()
 
 
 def overview(table: pd.DataFrame) -> dict[str, Any]:
@@ -29,10 +31,17 @@ def overview(table: pd.DataFrame) -> dict[str, Any]:
         "exposures": table["exposure"].nunique(),
         "outcomes": table["outcome"].nunique(),
         "statuses": [["method", "status", "pairs"], *statuses.map("{:,}".format).reset_index().to_numpy().tolist()],
-        "pictures": [picture(draw, table, caption) for draw, caption in drawn if strongest(table, 1)],
+        "pictures": [picture(draw, table, caption) for draw, caption in drawn if _has_tests(table)],
         "left_out": len(table) - len(rows),
         "columns": _columns(rows),
     }
+
+
+def _has_tests(table: pd.DataFrame) -> bool:
+    first = table[table["method"] == table["method"].iloc[0]]
+    return bool(
+        (first["neg_log10_p"].notna() & first["estimate"].notna())[first["term"] == first["term"].iloc[0]].any()
+    )
 
 
 def _columns(rows: pd.DataFrame) -> list[dict[str, Any]]:
@@ -56,6 +65,7 @@ def _columns(rows: pd.DataFrame) -> list[dict[str, Any]]:
         columns += [packed(name, "number", rows[column]) for name, column in shown.items()]
         if rows["odds"].any():
             columns.append(packed("odds ratio", "number", np.exp(rows["estimate"].where(rows["odds"]))))
+        columns += [packed(name, "number", rows[name]) for name in shown_values(rows)]
         columns.append(packed("p", "p", rows["neg_log10_p"]))
         if "pvalue_bh" in rows:
             columns.append(packed("FDR-adjusted p", "p", -np.log10(rows["pvalue_bh"])))

@@ -6,9 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from torchmr.data.batch import Batch
-from torchmr.data.layout import laid_out
-from torchmr.data.table import Table
-from torchmr.methods.base import Method
+from torchmr.engine.method import Method
 from torchmr.methods.registry import METHODS, data_kind, labelled, method_class
 
 FIT, FOLLOW = "fit", "follow"
@@ -42,16 +40,9 @@ class Analysis:
     def kind(self) -> type[Batch]:
         return data_kind(self.models)
 
-    def data(self, table: Table) -> Batch:
-        return laid_out(self.kind, self.layout, table)
-
 
 def described(models: Sequence[Method]) -> list[dict[str, Any]]:
     for model in models:
         if METHODS.get(model.name) is not type(model):
             raise ValueError(f"A scan rebuilds its methods by name, so add {type(model).__name__} to mr.METHODS first.")
     return [{"name": model.name, "options": model.options} for model in models]
-
-
-def takes_background(models: Sequence[Method]) -> bool:
-    return any("background" in model.inputs for model in models)

@@ -1,10 +1,10 @@
 """`scan` and `merge_scan`."""
 
 import logging
-import math
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
@@ -12,29 +12,33 @@ from typing import Any, Literal
 import pandas as pd
 import torch
 
+from torchmr import defaults
+from torchmr.analysis.fitting import Choices, plan_table, table_methods
 from torchmr.data.grouped import GroupedPairs
-from torchmr.data.layout import laid_out, make_layout
-from torchmr.data.options import between, one_of, seed_number, whole_number
-from torchmr.data.pairs import Pairs
+from torchmr.data.options import between, seed_number, whole_number
 from torchmr.data.table import Table
 from torchmr.data.traits import Traits
+from torchmr.engine.method import Method
 from torchmr.gwas.alleles import Policy
+from torchmr.gwas.settings import Settings
 from torchmr.inference.execution import choose_device
-from torchmr.methods.registry import STANDARD, Choice, as_methods, data_kind
+from torchmr.io.folder import ResultsFolder
+from torchmr.io.gwas.read import has_traits
+from torchmr.io.prepared import Prepared
+from torchmr.io.relations import build, make_relations
+from torchmr.io.studies import File, Studies, Study, absolute, gather, selection_studies
+from torchmr.methods.registry import as_methods, data_kind
 from torchmr.scanning import running
-from torchmr.scanning.analysis import FIT, Analysis, described, takes_background
-from torchmr.scanning.folder import SETTINGS, ResultsFolder
-from torchmr.scanning.from_files import FileSource
-from torchmr.scanning.from_table import TableSource, identity
+from torchmr.scanning.analysis import FIT, Analysis, described
+from torchmr.scanning.from_table import TablePlanner, described_source
 from torchmr.scanning.merge import merge
-from torchmr.scanning.source import Source
-from torchmr.scanning.store import Store, check_free
-from torchmr.scanning.studies import File, Studies, absolute, gather
-from torchmr.scanning.tasks import Running, Scan, task_sizes
+from torchmr.scanning.planning import FilePlanner
+from torchmr.scanning.runs import check_free, complete_move, list_runs, open_run, usable_runs
+from torchmr.scanning.store import Replaced, Store
+from torchmr.scanning.tasks import Resources, Scan, task_limits
+from torchmr.scanning.tasks import task_size as size_of_tasks
 
 log = logging.getLogger("torchmr")
-Choices = Choice | Iterable[Choice]
-BACKGROUND_VARIANTS = 20_000
 
 
 def scan(
@@ -45,15 +49,18 @@ def scan(
     out: File,
     methods: Choices | None = None,
     manifest: File | pd.DataFrame | None = None,
-    instruments: File | pd.DataFrame | None = None,
+    instruments: File | pd.DataFrame | Prepared | None = None,
     follow_up: Choices = (),
     follow_p: float | None = None,
     follow_fdr: float | None = None,
-    p: float = 5e-8,
-    r2: float = 0.001,
-    kb: float = 10_000,
-    missing: Literal["drop", "distance"] = "drop",
-    palindromes: Policy = "frequency",
+    p: float | None = None,
+    r2: float = defaults.R2,
+    kb: float = defaults.KB,
+    missing: Literal["drop", "distance"] = defaults.MISSING,
+    palindromes: Policy = defaults.PALINDROMES,
+    select: Studies | None = None,
+    region: str | None = None,
+    proxy_r2: float | None = None,
     columns: Mapping[str, str | None] | None = None,
     background: int | File | pd.DataFrame | None = None,
     proportion: Mapping[str, float] | None = None,
@@ -61,8 +68,8 @@ def scan(
     stages: Sequence[float] | None = None,
     noise_corr: Any = None,
     ld_matrix: File | None = None,
-    seed: int = 0,
-    device: str | torch.device = "auto",
+    seed: int = defaults.SEED,
+    device: str | torch.device = defaults.DEVICE,
     cache: bool = False,
     shard: str | tuple[int, int] | None = None,
     scheduler: Any = None,
@@ -74,22 +81,26 @@ def scan(
 ) -> Any:
     """Fit every exposure against every outcome, into the folder `out`, and return the results table.
 
-    The same call resumes after an interruption. docs/scans.md has the whole story.
+    The same call resumes after an interruption, and with more studies or a mended file does only what is missing.
+    docs/scans.md has the whole story.
 
     Parameters
     ----------
     exposures, outcomes, manifest
         GWAS files: paths, globs, a mapping from names to paths, or the rows of a manifest.
     ld
-        The reference panel, as for `clump`, which also explains `p`, `r2`, `kb` and `missing`.
+        The reference panel, as for `clump`, which also explains `p`, `r2`, `kb` and `missing`. Without one, the
+        exposures' files must hold instruments that are already chosen.
+    select, region, proxy_r2
+        As for `prepare`, for every exposure. A manifest can give each its own `select` and `region`.
     instruments
-        Instead of GWAS files, one instrument table.
+        Instead of GWAS files, one instrument table, or what `prepare` gives.
     methods
         Names or configured modules, for every pair. By default IVW and Egger.
     follow_up, follow_p, follow_fdr
         Further methods, for the pairs that pass under the first method. By default at a false discovery rate of 5%.
     background
-        For the methods that use one: how many random variants to draw from the files (by default 20,000), or beside
+        For the methods that use one: how many random variants to draw from the files (0 draws none), or beside
         `instruments`, a table of them.
     proportion
         For int2MR: each outcome study's share of group 1, by name.
@@ -108,96 +119,103 @@ def scan(
     load
         False returns the `ResultsFolder` instead, for a table too large for memory.
     """
-    kind = GroupedPairs if proportion else Traits if traits or stages else Pairs
-    usual = ("flowmr",) if stages else ("ivw", "egger") if kind is Pairs else STANDARD[kind]
-    first, second = as_methods(usual if methods is None else methods), as_methods(follow_up)
-    layout = make_layout(data_kind(first and first + second), proportion, traits, stages, noise_corr)
+    related = {"proportion": proportion, "traits": traits, "stages": stages, "noise_corr": noise_corr}
+    choices: dict[str, Any] = {"p": p, "r2": r2, "kb": kb, "missing": missing, "palindromes": palindromes}
+    choices["proxy_r2"] = proxy_r2
+    second = as_methods(follow_up)
+    limits = (*_limits(bool(second), follow_p, follow_fdr), seed_number(seed))
+    planner: FilePlanner | TablePlanner
     if instruments is None:
-        if ld is None or ld_matrix is not None or traits:
-            raise ValueError(
-                "GWAS files need a reference panel (ld), and take no ld_matrix or traits. Or give instruments."
-            )
-        given = _files(gather(exposures, outcomes, manifest, columns or {}), data_kind(first), layout)
-        wanted = takes_background(first + second) and noise_corr is None
-        drawn = (
-            BACKGROUND_VARIANTS
-            if background is None
-            else whole_number("background", background, 200, 10**6, or_zero=True)
-        )
-        given |= {
-            "panel": absolute(ld),
-            "p": between("p", p, 1e-320, 1, ends=True),
-            "r2": between("r2", r2, 0, 1, ends=True),
-            "kb": between("kb", kb, 0, math.inf),
-            "missing": one_of("missing", missing, "drop", "distance"),
-            "palindromes": one_of("palindromes", palindromes, "frequency", "forward", "drop"),
-            "background": drawn * wanted,
-        }
+        if ld_matrix is not None or traits or not isinstance(background, int | None):
+            raise ValueError("GWAS files take no ld_matrix, traits or background table. Those go with instruments.")
+        first = as_methods(usual_methods(None, **related) if methods is None else methods)
+        sides = gather(exposures, outcomes, manifest, columns or {}, region)
+        choices |= {"background": 0 if noise_corr is not None else background, "seed": seed}
+        choices["select"] = [asdict(study) for study in selection_studies(select, columns or {})]
+        relations, source = _file_settings(first and first + second, sides, ld, related, choices)
+        planner = FilePlanner(Analysis(described(first), described(second), *limits, relations, source), *sides)
     else:
-        selecting = (p, r2, kb, missing, palindromes) != (5e-8, 0.001, 10_000, "drop", "frequency") or columns
-        if selecting or isinstance(background, int) or any(v is not None for v in (exposures, outcomes, manifest, ld)):
+        usual = (None, defaults.R2, defaults.KB, defaults.MISSING, defaults.PALINDROMES, None)
+        for_files = (exposures, outcomes, manifest, ld, select, region, columns or None)
+        if tuple(choices.values()) != usual or isinstance(background, int) or any(v is not None for v in for_files):
             raise ValueError("An instrument table is fitted as it is, without GWAS files, a panel or their options.")
-        given = {"table": identity(instruments), "background": identity(background), "ld_matrix": identity(ld_matrix)}
-    limits = _limits(bool(second), follow_p, follow_fdr)
-    analysis = Analysis(described(first), described(second), *limits, seed_number(seed), layout, given)
-    source: Source = (
-        FileSource(analysis, cache)
-        if instruments is None
-        else TableSource(analysis, {"table": instruments, "background": background})
-    )
+        prepared = Prepared.of(instruments, background=background, ld_matrix=ld_matrix)
+        prepared, first, relations = plan_table(prepared, methods, second, scan=True, **related)
+        analysis = Analysis(described(first), described(second), *limits, relations, described_source(prepared))
+        planner = TablePlanner(analysis, prepared)
 
     choose_device(device)
-    path, share, how = Path(absolute(out)), _share(shard), Running(str(device), cache)
+    path, share, resources = Path(absolute(out)), _share(shard), Resources(str(device), cache)
     scheduler = "local" if workers is not None and scheduler is None else scheduler
     if share and (overwrite or scheduler is not None):
         raise ValueError("A shard cannot overwrite a folder that others write to, or run on a cluster.")
     for option, value in {"workers": workers, "task_size": task_size}.items():
         whole_number(option, 1 if value is None else value, 1, 10**7)
 
-    def plan() -> dict[str, Any]:
-        size = source.size()
-        return size | {"task_size": task_sizes(analysis, size, how.device, task_size)}
+    def sizes(size: dict[str, Any]) -> dict[str, Any]:
+        return task_limits(planner.analysis, size, resources.device, task_size)
 
     if dry_run:
-        check_free(path, source.files())
-        if (path / SETTINGS).exists() and not overwrite:
-            Store(path).check(asdict(analysis))
-        table = source.preview()
-        table.attrs = plan() | {tier: list(models) for tier, models in analysis.tiers.items()}
+        check_free(path, planner.files())
+        usable_runs(path, planner, overwrite)
+        table, size, tiers = planner.preview(), planner.size(), planner.analysis.tiers
+        table.attrs = size | {tier: list(models) for tier, models in tiers.items()}
+        table.attrs["task_size"] = {tier: size_of_tasks(sizes(size), tier, size["pairs_per_part"]) for tier in tiers}
         return table
-    job = Scan(Store.open(path, asdict(analysis), source.files(), plan, overwrite), how, source)
-    job.check_files()
-    if task_size not in (None, job.settings["task_size"][FIT]):
-        raise ValueError(
-            f"{out} is already cut into tasks of {job.settings['task_size'][FIT]:,} pairs. Leave out task_size."
-        )
+    job = Scan(open_run(path, planner, overwrite, sizes), resources, planner)
     if job.store.finished:
         log.info("%s already holds this analysis, finished.", out)
+    elif task_size not in (None, job.settings["task_size"]):
+        raise ValueError(f"{out} is already cut into tasks of another size. Leave out task_size.")
     else:
-        with running.here(job) if scheduler is None else running.on_dask(job, scheduler, workers) as submit:
-            running.run(job, submit, share or (1, 1))
-    return None if share else _finished(job, load)
+        with _unless_finished(job):
+            with running.here(job) if scheduler is None else running.on_dask(job, scheduler, workers) as submit:
+                running.run(job, submit, share or (1, 1))
+            if not share:
+                merge(job)
+    return None if share else _finished(path, load)
 
 
-def merge_scan(out: File, *, device: str | torch.device = "auto", load: bool = True) -> Any:
+def usual_methods(instruments: File | None, **related: Any) -> list[str]:
+    """A scan's methods when none is named."""
+    return table_methods(Prepared({}) if instruments is None else Prepared.of(instruments), scan=True, **related)
+
+
+def merge_scan(out: File, *, device: str | torch.device = defaults.DEVICE, load: bool = True) -> Any:
     """Join the shards of a scan, after doing any follow-up that they left, and return the results table."""
-    job = Scan(Store(Path(absolute(out))), Running(str(device)))
-    if not job.store.finished:
-        job.store.check(job.settings["analysis"])
-        if waiting := sum(not path.exists() for path in job.outputs(FIT)):
-            raise ValueError(
-                f"{waiting:,} of the {job.count(FIT):,} tasks in {out} are not done. Run the shards again, or the "
-                "scan's command without a shard, which finishes them."
-            )
-        with running.here(job) as submit:
-            running.run(job, submit)
-    return _finished(job, load)
+    path = Path(absolute(out))
+    complete_move(path)
+    ResultsFolder(path)
+    run = list_runs(path)[0]
+    if not run.published:
+        run.check_version()
+        job = Scan(Store(path, run.settings), Resources(str(device)))
+        with _unless_finished(job):
+            if waiting := sum(not file.exists() for file in job.outputs(FIT)):
+                job.store.check_wanted()
+                raise ValueError(
+                    f"{waiting:,} of the {job.count(FIT):,} tasks in {out} are not done. Run the shards again, or the "
+                    "scan's command without a shard, which finishes them."
+                )
+            with running.here(job) as submit:
+                running.run(job, submit)
+            merge(job)
+    return _finished(path, load)
 
 
-def _finished(job: Scan, load: bool) -> pd.DataFrame | ResultsFolder:
-    if not job.store.finished:
-        merge(job)
-    folder = ResultsFolder(job.store.path)
+@contextmanager
+def _unless_finished(job: Scan) -> Iterator[None]:
+    """Another process may finish the run first, and clear its work away from under this one."""
+    try:
+        yield
+    except (Replaced, FileNotFoundError):
+        if not job.store.finished:
+            job.store.check_wanted()
+            raise
+
+
+def _finished(path: Path, load: bool) -> pd.DataFrame | ResultsFolder:
+    folder = ResultsFolder(path)
     if not load:
         return folder
     if failed := folder.summary["failed_pairs"]:
@@ -208,31 +226,43 @@ def _finished(job: Scan, load: bool) -> pd.DataFrame | ResultsFolder:
     return folder.results()
 
 
-def _files(sides: tuple[list[Any], list[Any]], kind: type[Any], layout: dict[str, Any]) -> dict[str, Any]:
-    exposures, outcomes = ([study.name for study in side] for side in sides)
-    if kind is Traits:
-        if both := set(exposures) & set(outcomes):
-            raise ValueError(
-                f"{both.pop()} is among the exposures, which are fitted together, so it cannot be an outcome."
-            )
-        layout["traits"] = [*exposures, "outcome"]
-    if kind is GroupedPairs and set(layout.get("proportion", ())) != set(outcomes):
+def _file_settings(
+    models: list[Method], sides: tuple[list[Study], list[Study]], panel: File | None, related: Any, choices: Any
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """How the studies relate, and the pipeline's settings."""
+    kind, needs = data_kind(models), [model.needs for model in models]
+    relations = make_relations(kind, **related)
+    if not any(each.background for each in needs):
+        choices = choices | {"background": 0}
+    settings = Settings.make(needs, panel is not None, joint=kind is Traits, grouped=kind is GroupedPairs, **choices)
+    if any(each.region for each in needs) and not any(study.region for study in sides[0]):
+        raise ValueError(
+            "A method needs a whole region. Give --region CHR:FROM-TO, or a manifest with a column region."
+        )
+    together = sides[0] if kind is Traits else sides[1] if kind is GroupedPairs else []
+    if together and not any(each.trait is None and has_traits(Path(each.file), each.columns) for each in together):
+        _check_names(kind, relations, *([study.name for study in side] for side in sides))
+    return relations, {"panel": panel and absolute(panel), **asdict(settings)}
+
+
+def _check_names(kind: type[Any], relations: dict[str, Any], exposures: list[str], outcomes: list[str]) -> None:
+    if kind is Traits and (both := set(exposures) & set(outcomes)):
+        raise ValueError(f"{both.pop()} is among the exposures, which are fitted together, so it cannot be an outcome.")
+    if kind is GroupedPairs and set(relations.get("proportion", ())) != set(outcomes):
         raise ValueError(
             f"The outcomes are the studies of one trait, and each needs a proportion: {', '.join(outcomes)}."
         )
-    names = layout["traits"] if kind is Traits else ["exposure", *layout.get("proportion", ["outcome"])]
+    names = [*exposures, "outcome"] if kind is Traits else ["exposure", *outcomes]
     # One made-up variant shows any fault in the names, shares or stages before a file is read.
-    trial = pd.DataFrame(
-        [[1.0] * 2 * len(names)], columns=[f"{part}_{name}" for name in names for part in ("beta", "se")]
-    )
-    laid_out(kind, layout, Table(trial, "The list of studies", str))
-    return {"exposures": [asdict(study) for study in sides[0]], "outcomes": [asdict(study) for study in sides[1]]}
+    columns = [f"{part}_{name}" for name in names for part in ("beta", "se")]
+    trial = Table(pd.DataFrame([[1.0] * len(columns)], columns=columns), "The list of studies", str)
+    build(kind, {**relations, "traits": names} if kind is Traits else relations, trial)
 
 
 def _limits(following: bool, p: float | None, fdr: float | None) -> tuple[float | None, float | None]:
     if not following and (p, fdr) != (None, None):
         raise ValueError("follow_p and follow_fdr choose the pairs for a follow-up. Name its methods too.")
-    fdr = 0.05 if following and p is None and fdr is None else fdr
+    fdr = defaults.FOLLOW_FDR if following and p is None and fdr is None else fdr
     first, second = (
         None if value is None else between(option, value, 1e-320, 1, ends=True)
         for option, value in (("follow_p", p), ("follow_fdr", fdr))

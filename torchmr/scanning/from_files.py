@@ -1,309 +1,213 @@
-"""A scan of GWAS files. Each exposure is clumped once, and each outcome is read once for all their instruments."""
+"""A scan of GWAS files: the pipeline's pieces, made once and stored, and the batches of its grid."""
 
-import errno
-import math
-import os
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.parquet as pq
 
-from torchmr.data.grouped import GroupedPairs
+from torchmr.data.declarations import Needs
+from torchmr.data.inputs import Inputs
 from torchmr.data.status import Status
-from torchmr.data.traits import Traits
-from torchmr.gwas import source as reader
-from torchmr.gwas.cache import checksum
-from torchmr.gwas.harmonise import Harmoniser
-from torchmr.gwas.notes import collecting
-from torchmr.gwas.panel import Panel
-from torchmr.gwas.prepare import choose, from_exposure
-from torchmr.gwas.read import narrowed, parse_region, read_rows
-from torchmr.gwas.reference import random_variants
-from torchmr.gwas.values import COLUMNS
-from torchmr.gwas.variants import completed
-from torchmr.gwas.wanted import Wanted
+from torchmr.gwas.choosing import choose
+from torchmr.gwas.context import Context
+from torchmr.gwas.looking_up import Finder
+from torchmr.gwas.settings import Settings
+from torchmr.io.checksums import checksum
+from torchmr.io.folder import DiskShelf, parents_of, without_folders
+from torchmr.io.grid import EXPOSURES, OUTCOMES, Grid, GridPlan
+from torchmr.io.grid_batches import GridBatches
+from torchmr.io.pieces import Piece
+from torchmr.io.prepared import selection_of
+from torchmr.io.studies import Study
 from torchmr.scanning.analysis import Analysis
-from torchmr.scanning.folder import part_name
-from torchmr.scanning.source import Source, dropped_counts
-from torchmr.scanning.store import Piece, about
-from torchmr.scanning.studies import SCALES, Study
-
-MOST_PAIRS = 100_000_000
-TYPICAL_VARIANTS = 100
-PASSING = (errno.ESTALE, errno.ETIMEDOUT, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
-Record = dict[str, Any]  # what is known of one input
-
-
-class Selection(NamedTuple):
-    harmoniser: Harmoniser
-    wanted: Wanted
-    others: dict[str, pd.DataFrame]  # the later exposures of a joint selection
-    records: list[list[Record]]  # by exposure
+from torchmr.scanning.planning import check_pairs
+from torchmr.scanning.runs import Run
+from torchmr.scanning.source import Source, pair_labels, wanted_sets
+from torchmr.scanning.store import Store
 
 
 class FileSource(Source):
-    """Pair number = outcome × exposures + exposure, and a part is one outcome.
+    """It is the grid's shelf too, and makes any piece that the grid finds missing."""
 
-    A method of several traits takes all the exposures as one, and int2MR takes all the outcomes as one.
-    """
+    def __init__(self, store: Store, analysis: Analysis, cache: bool) -> None:
+        super().__init__(store, analysis)
+        self.plan, self.disk = GridPlan(**store.settings["grid"]), DiskShelf(store.path)
+        self.settings = Settings(**{field.name: analysis.source[field.name] for field in fields(Settings)})
+        present = {file for file, state in store.settings["file_states"].items() if state}
+        self.context = Context(self.settings, analysis.source["panel"], cache, present, self._keep_random)
+        self.grid = Grid(self.plan, self)
+        self._exposure_pieces, self._look_ups = list(self.plan.exposure_pieces), list(self.plan.look_ups)
+        self.preparations, self.readings = len(self._exposure_pieces), len(self._look_ups)
+        self._reading_of = {piece: number for number, piece in enumerate(self._look_ups)}
+        self.early_readings = [self._reading_of[self.grid.look_ups[token][0]] for token in self.plan.expanding]
+        self._finder, self._one_finder = functools.lru_cache(maxsize=4)(self._make_finder), threading.Lock()
+        self._earlier: dict[str, tuple[np.ndarray, np.ndarray, int]] = {}
 
-    def __init__(self, analysis: Analysis, cache: bool = False) -> None:
-        super().__init__(analysis)
-        self.cache, self.joint, self.grouped = cache, analysis.kind is Traits, analysis.kind is GroupedPairs
-        exposures, outcomes = ([Study(**each) for each in self.given[side]] for side in ("exposures", "outcomes"))
-        self.exposures = [exposures] if self.joint else [[study] for study in exposures]
-        self.outcomes = [outcomes] if self.grouped else [[study] for study in outcomes]
-        self.together = min(16, math.ceil(len(self.exposures) / 32))
-        self.preparations = math.ceil(len(self.exposures) / self.together)
+    def __len__(self) -> int:
+        check_pairs(len(self.grid))
+        return len(self.grid)
+
+    @property
+    def pairs_per_part(self) -> int:
+        return len(self.grid.exposures) * max(1, len(self.grid.outcomes) // len(self.plan.outcomes))
+
+    def about(self, kind: str, piece: str) -> dict[str, Any]:
+        self._make(piece, wait=True)
+        return self.disk.about(kind, piece)
+
+    def table(self, kind: str, piece: str) -> pd.DataFrame:
+        self._make(piece, wait=True)
+        return self.disk.table(kind, piece)
+
+    def prepare(self, index: int, wait: bool = False) -> None:
+        self._make(self._exposure_pieces[index], wait)
+
+    def read(self, index: int) -> None:
+        self._make(self._look_ups[index], wait=True)
+
+    def readings_for(self, pairs: np.ndarray) -> list[int]:
+        tokens = {self.grid.outcomes[outcome].token for outcome in np.unique(pairs // len(self.grid.exposures))}
+        return sorted({self._reading_of[piece] for token in tokens for piece in self.grid.look_ups[token]})
+
+    def _make(self, piece: str, wait: bool) -> None:
+        if piece in self.plan.exposure_pieces:
+            self.store.once(self.disk.path(EXPOSURES, piece), lambda: self._chosen(piece), wait)
+        else:
+            self.store.once(self.disk.path(OUTCOMES, piece), lambda: self._looked_up(piece), wait)
+
+    def _units(self, piece: str, tokens: list[str]) -> list[list[Study]]:
+        if not piece.startswith(self.store.id):
+            raise FileNotFoundError(f"{self.store.path} has lost its piece {piece}. Start again with --overwrite.")
+        return [[Study(**study) for study in self.plan.units[token]] for token in tokens]
+
+    def _chosen(self, piece: str) -> Piece:
+        chosen = choose(self._units(piece, self.plan.exposure_pieces[piece]), self.context)
+        if piece == self._exposure_pieces[0]:
+            chosen.about["panel"] = self._panel_records()
+        return chosen
+
+    def _panel_records(self) -> list[dict[str, Any]]:
+        selecting = {study["file"] for study in self.settings.select}
+        files = [Path(file) for file in self.store.settings["fixed_files"] if file not in selecting]
+        return [{"role": "panel", "name": file.name, "file": str(file), "sha256": checksum(file)} for file in files]
+
+    def _looked_up(self, piece: str) -> Piece:
+        contents = self.plan.look_ups[piece]
+        with self._one_finder:
+            finder = self._finder(tuple(contents["exposure_pieces"]))
+        return finder.look_up(self._units(piece, contents["units"]))
+
+    def _make_finder(self, pieces: tuple[str, ...]) -> Finder:
+        chosen = {}
+        for piece in pieces:
+            about = self.grid.about(EXPOSURES, piece)
+            extras = {name: self.table(name, piece) for name in about["extras"] if name in ("proxies", "companions")}
+            chosen[piece] = Piece(self.table(EXPOSURES, piece), about, extras)
+        return Finder(chosen, self.context)
+
+    def _keep_random(self, draw: Callable[[], pd.DataFrame]) -> pd.DataFrame:
+        name = self.store.settings["random"]
+        self.store.once(self.disk.path("random", name), lambda: Piece(draw(), {}))
+        return self.disk.table("random", name)
 
     @cached_property
-    def panel(self) -> Panel:
-        return Panel.open(self.given["panel"])
+    def _exposures(self) -> pd.DataFrame:
+        entries = pd.DataFrame(self.grid.exposure_entries).reindex(columns=["error", "reason"])
+        return entries.astype(object).assign(name=[trait.name for trait in self.grid.exposures])
 
-    def files(self) -> list[str]:
-        studies = (study.file for unit in self.exposures + self.outcomes for study in unit)
-        return list(dict.fromkeys([*studies, *map(str, self.panel.paths)]))
-
-    def size(self) -> dict[str, int]:
-        pairs = len(self.exposures) * len(self.outcomes)
-        if pairs > MOST_PAIRS:
-            raise ValueError(
-                f"A scan takes up to {MOST_PAIRS:,} pairs, not {pairs:,}. Split the outcomes between folders."
-            )
-        sizes = {"pairs": pairs, "pairs_per_part": len(self.exposures), "variants": TYPICAL_VARIANTS}
-        return sizes | {"background": self.given["background"]}
-
-    def preview(self) -> pd.DataFrame:
-        def checked(role: str, study: Study) -> Record:
-            record = _record(role, study)
-            with _recording([record], {}):
-                record["format"] = str(reader.Source(Path(study.file), study.columns, study.trait).layout)
-            return record
-
-        sides = {"exposure": self.exposures, "outcome": self.outcomes}
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            jobs = [
-                pool.submit(checked, role, study) for role, units in sides.items() for unit in units for study in unit
-            ]
-        table = pd.DataFrame([job.result() for job in jobs]).rename(columns={"error": "problem"})
-        return table.reindex(columns=["role", "name", "format", "problem"])
+    @cached_property
+    def _by_identity(self) -> dict[tuple[Any, ...], list[int]]:
+        exposures: dict[tuple[Any, ...], list[int]] = {}
+        for number, entry in enumerate(self.grid.exposure_entries):
+            for identity in entry["identities"]:
+                exposures.setdefault(tuple(identity), []).append(number)
+        return exposures
 
     def describe(self, pairs: np.ndarray) -> pd.DataFrame:
-        rows, count = [], len(self.exposures)
-        parts = {part: about(self.part(part)) for part in np.unique(pairs // count).tolist()}
-        for outcome, exposure in map(divmod, pairs.tolist(), [count] * len(pairs)):
-            first, second = self._selection.records[exposure], parts[outcome]["inputs"]
-            status, reason = None, next((each["error"] for each in first + second if each["error"]), None)
-            if reason := reason or parts[outcome]["troubles"].get(str(exposure)):
-                status, reason = Status.INPUT_ERROR.label, self.store.without_folders(reason)
-            elif _same_study(first, second):
-                status = Status.SAME_STUDY.label
-            elif not first[0]["candidates"]:
-                reason = f"The exposure has no variant with a p up to {self.given['p']:g}."
-            names = self._name(self.exposures[exposure]), self._name(self.outcomes[outcome])
-            rows.append((*names, _scale(second), status, reason))
-        return pd.DataFrame(rows, columns=["exposure", "outcome", "outcome_scale", "status", "reason"])
+        outcomes, exposures = np.divmod(pairs, len(self.grid.exposures))
+        own = self._exposures.take(exposures)
+        error, (scale, status) = own["error"].to_numpy(copy=True), np.full((2, len(pairs)), None)
+        for segment in self.grid.segments(pairs):
+            entry, rows = segment.entry, segment.pairs
+            error[rows] = np.where(pd.isna(error[rows]), entry["error"], error[rows])
+            scale[rows] = entry["scales"][0] if len(set(entry["scales"])) == 1 else None
+            for piece, place, variant_set, text in entry.get("troubles", ()):
+                if variant_set == 0:
+                    error[rows[exposures[rows] == self.grid.exposure_at(piece, place)]] = text
+            same = [number for identity in entry["identities"] for number in self._by_identity.get(tuple(identity), ())]
+            status[rows[np.isin(exposures[rows], same)]] = Status.SAME_STUDY.label
+        failed, reason = pd.notna(error), own["reason"].to_numpy(copy=True)
+        reason[pd.notna(status)] = None
+        status[failed], reason[failed] = Status.INPUT_ERROR.label, [self._shareable(text) for text in error[failed]]
+        names = np.array([self.grid.outcomes[outcome].name for outcome in range(outcomes[0], outcomes[-1] + 1)], object)
+        columns = {"exposure": own["name"].to_numpy(), "outcome": names[outcomes - outcomes[0]]}
+        return pd.DataFrame(columns | {"outcome_scale": scale, "status": status, "reason": reason}, dtype="str")
+
+    @cached_property
+    def _shareable(self) -> Callable[[str], str]:
+        parents = parents_of(list(self.store.settings["file_states"]))
+        return functools.cache(lambda text: without_folders(text, parents))
 
     def rows(self, pairs: np.ndarray) -> np.ndarray:
-        return np.bincount(self._exposure_column.codes, minlength=len(self.exposures))[pairs % len(self.exposures)]
+        sizes = (self.grid.spans(pairs, place)[1] for place in range(len(self.settings.sets)))
+        return np.sum([own**2 if each["ld"] else own for own, each in zip(sizes, self.settings.sets, strict=True)], 0)
 
-    def background(self, pairs: np.ndarray) -> pd.DataFrame | None:
-        if self._random is None:
-            return None
-        columns = {"pair": pairs.repeat(len(self._random.ours))}
-        for side, numbers in zip(("outcome", "exposure"), np.divmod(pairs, len(self.exposures)), strict=True):
-            distinct, places = np.unique(numbers, return_inverse=True)
-            tables = [pq.read_table(self.store.work / part_name(number, side)) for number in distinct]
-            for name in tables[0].column_names:
-                columns[name] = np.stack([table[name].to_numpy() for table in tables])[places].ravel()
-        return pd.DataFrame(columns, copy=False)
+    def inputs(self, pairs: np.ndarray, described: pd.DataFrame, needs: Sequence[Needs]) -> Inputs:
+        labels = pair_labels(described.assign(exposure="exposure") if self.settings.joint else described)
+        usable = described["status"].isna().to_numpy()
+        batches = GridBatches(self.grid, pairs, usable, labels, self.analysis.kind, self.analysis.layout)
+        inputs = Inputs({})
+        for place, name in wanted_sets(self.plan.sets, needs).items():
+            inputs.sets[name] = batches.variants(place)
+            inputs.sets[name].selection = selection_of(self.analysis.source, place)
+            if self.settings.sets[place]["ld"]:
+                inputs.linked[name] = batches.with_ld(inputs.sets[name], place)
+        for kind in {each.background for each in needs} & set(self.settings.backgrounds):
+            assert kind is not None and self.context.random is not None  # noqa: PT018
+            inputs.backgrounds[kind] = batches.background(self.context.random, kind)
+        return inputs
 
-    @staticmethod
-    def _name(unit: list[Study]) -> str:
-        return unit[0].name if len(unit) == 1 else " + ".join(study.name for study in unit)
+    def earlier_numbers(self, run: Run, pairs: np.ndarray) -> np.ndarray:
+        if run.settings["id"] not in self._earlier:
+            theirs = Grid(GridPlan(**run.settings["grid"]), self.disk)
+            places = [
+                np.array([numbers.get(trait, -1) for trait in ours])
+                for ours, own in ((self.grid.exposures, theirs.exposures), (self.grid.outcomes, theirs.outcomes))
+                for numbers in [{trait: number for number, trait in enumerate(own)}]
+            ]
+            self._earlier[run.settings["id"]] = places[0], places[1], len(theirs.exposures)
+        exposure_places, outcome_places, count = self._earlier[run.settings["id"]]
+        outcomes, exposures = np.divmod(pairs, len(self.grid.exposures))
+        outcomes, exposures = outcome_places[outcomes], exposure_places[exposures]
+        return np.where((outcomes < 0) | (exposures < 0), -1, outcomes * count + exposures)
 
-    def _read(self, study: Study, record: Record, wanted: Wanted) -> pd.DataFrame:
-        path = Path(study.file)
-        gwas = read_rows(path, wanted, study.columns, None, study.trait, study.n, study.case_fraction, self.cache)
-        found, gwas.attrs = gwas.attrs, {"source": study.name}
-        record |= {"format": found["description"], "scale": study.scale or found["scale"]}
-        record |= {
-            "sha256": found.get("sha256") or checksum(path),
-            "study": [study.trait, found["columns"].get("beta")],
-        }
-        if "trait" in gwas and gwas.pop("trait").nunique() > 1:
-            raise ValueError(f"{path} holds several traits. Give each a row and a trait in a manifest.")
-        return gwas
-
-    @cached_property
-    def _random(self) -> Harmoniser | None:
-        """The background's variants, to whose alleles in the panel every study's effects are turned."""
-        if not self.given["background"]:
-            return None
-
-        def draw() -> Piece:
-            return Piece(random_variants(self.panel, self.given["background"], self.analysis.seed), {})
-
-        variants = pd.read_parquet(self.store.once(self.store.work / "random.parquet", draw))
-        return Harmoniser(completed(variants.assign(beta=0.0, se=1.0), "", ()), "the panel", "drop")
-
-    def _wanted(self, table: pd.DataFrame, or_p: float | None = None) -> Wanted:
-        if self._random is not None:
-            return Wanted.rows_of(pd.concat([table, self._random.ours.table]), or_p)
-        return Wanted(or_p) if or_p else Wanted.rows_of(table)
-
-    def _keep_background(self, side: str, number: int, studies: dict[str, pd.DataFrame]) -> None:
-        if self._random is not None:
-            with collecting([]):
-                table = self._random(studies)[0]
-            effects = table[[f"{kind}_{name}" for name in studies for kind in ("beta", "se")]]
-            self.store.write(
-                self.store.work / part_name(number, side), Piece(effects.mask(table["dropped"].notna()), {})
-            )
-
-    @cached_property
-    def _nothing(self) -> pd.DataFrame:
-        return completed(pd.DataFrame({"snp": []}), "", ())
-
-    @cached_property
-    def _significant(self) -> Wanted:
-        return self._wanted(self._nothing, self.given["p"])
-
-    def _exposure_names(self) -> list[str]:
-        return [study.name for study in self.exposures[0]] if self.joint else ["exposure"]
-
-    def _prepared(self, index: int) -> Piece:
-        numbers = range(len(self.exposures))[index * self.together :][: self.together]
-        records = [[_record("exposure", study) for study in self.exposures[number]] for number in numbers]
-        tables = {
-            (number, place): table[[*COLUMNS, "dropped"]]
-            for number, own in zip(numbers, records, strict=True)
-            for place, table in enumerate(self._select(number, own))
-        }
-        panel = [
-            {"role": "panel", "name": path.name, "file": str(path), "sha256": checksum(path)}
-            for path in (self.panel.paths if index == 0 else ())
+    def summary(self, answered: np.ndarray) -> dict[str, Any]:
+        grid, records = self.grid, dict[str, list[dict[str, Any]]]()
+        pieces = [(EXPOSURES, piece, tokens) for piece, tokens in self.plan.exposure_pieces.items()]
+        pieces += [(OUTCOMES, piece, contents["units"]) for piece, contents in self.plan.look_ups.items()]
+        for kind, piece, tokens in pieces:
+            for token, own in zip(tokens, grid.about(kind, piece)["inputs"], strict=True):
+                for kept, record in zip(records.setdefault(token, own), own, strict=False) if token else ():
+                    kept["error"] = kept["error"] or record["error"]
+                    kept["notes"] = list(dict.fromkeys(kept["notes"] + record["notes"]))
+        inputs = [record for token in self.plan.exposures + self.plan.outcomes for record in records[token]]
+        selections = {record["file"]: record for record in inputs if record["role"] == "selection"}
+        inputs = [record for record in inputs if record["role"] != "selection"] + list(selections.values())
+        rows, dropped = grid.dropped_counts()
+        outcomes, exposures = (np.unique(each).tolist() for each in np.divmod(answered, len(grid.exposures)))
+        tokens = [
+            *(grid.exposures[each].token for each in exposures),
+            *(grid.outcomes[each].token for each in outcomes),
         ]
-        table = pd.concat(tables, names=["trait", "place"]).reset_index(["trait", "place"])
-        return Piece(table, {"inputs": [record for own in records for record in own] + panel})
-
-    def _select(self, number: int, records: list[Record]) -> list[pd.DataFrame]:
-        """An exposure's chosen variants, and then those variants in any exposures that are selected with it."""
-        unit, names, given = self.exposures[number], self._exposure_names(), self.given
-        tables = whole = [self._nothing] * len(unit)
-        with _recording(records, self.store.settings["file_states"]):
-            read = [self._read(study, own, self._significant) for study, own in zip(unit, records, strict=True)]
-            sources = [narrowed(gwas, parse_region(study.region)) for gwas, study in zip(read, unit, strict=True)]
-            chosen, linked = choose(sources, self.panel, given["p"], given["r2"], given["kb"], given["missing"])
-            records[0] |= {"candidates": len(chosen) + linked, "in_ld": linked}
-            # Counted once, since a thin panel can lack thousands, which every pair would otherwise repeat.
-            records[0]["dropped"] = dropped_counts(chosen)["dropped"]
-            found = [chosen := chosen[chosen["dropped"].isna()].reset_index(drop=True)]
-            if self.joint:
-                wanted = Wanted.rows_of(chosen)
-                found = [completed(self._read(s, own, wanted), "", ()) for s, own in zip(unit, records, strict=True)]
-                found[0] = from_exposure(chosen, found[0], names[0])
-                for gwas in found:
-                    self.panel.check_frequencies(gwas)
-            tables = [gwas.assign(eaf=np.nan) if gwas.attrs.get("eaf_inverted") else gwas for gwas in found]
-            whole = read
-        self._keep_background("exposure", number, dict(zip(names, whole, strict=True)))
-        return tables
-
-    @cached_property
-    def _selection(self) -> Selection:
-        files = [self.prepare(index, wait=True) for index in range(self.preparations)]
-        stored = pa.concat_tables([pq.read_table(file) for file in files], promote_options="permissive")
-        table, (first, *others) = completed(stored.to_pandas(), "", ()), self._exposure_names()
-        own = [table[table["place"] == place].reset_index(drop=True) for place in range(1 + len(others))]
-        records = [record for file in files for record in about(file)["inputs"] if record["role"] == "exposure"]
-        return Selection(
-            Harmoniser(own[0], first, self.given["palindromes"]),
-            self._wanted(own[0]),
-            dict(zip(others, own[1:], strict=True)),
-            [records] if self.joint else [[record] for record in records],
-        )
-
-    @cached_property
-    def _exposure_column(self) -> Any:
-        numbers = self._selection.harmoniser.ours.table["trait"]
-        return pd.Categorical.from_codes(numbers, pd.Index([self._name(unit) for unit in self.exposures]))
-
-    def _part(self, index: int) -> Piece:
-        unit, (harmoniser, wanted, others, _) = self.outcomes[index], self._selection
-        names, records = (
-            [study.name if self.grouped else "outcome" for study in unit],
-            [_record("outcome", s) for s in unit],
-        )
-        studies, table, troubles = dict.fromkeys(names, self._nothing), None, dict[int, str]()
-        with _recording(records, self.store.settings["file_states"]):
-            found = {
-                name: self._read(study, own, wanted) for name, study, own in zip(names, unit, records, strict=True)
-            }
-            for gwas in found.values():
-                self.panel.check_frequencies(gwas)
-            (table, troubles), studies = harmoniser(others | found), found
-        self._keep_background("outcome", index, studies)
-        if table is None:
-            with collecting([]):
-                table = harmoniser(others | studies)[0][:0]
-        numbers = table["exposure"].to_numpy()
-        table["exposure"] = self._exposure_column[: len(table)]
-        table.insert(0, "pair", numbers + index * len(self.exposures))
-        table.insert(2, "outcome", pd.Series(self._name(unit), table.index, "category"))
-        exposures = pd.unique(numbers).tolist() if troubles else []
-        failed = {int(exposures[group]): text for group, text in troubles.items()}
-        same = [number for number, own in enumerate(self._selection.records) if _same_study(own, records)]
-        for reason, ruled_out in (
-            ("the studies cannot be matched", list(failed)),
-            ("the outcome is the same study", same),
-        ):
-            if ruled_out:
-                table["dropped"] = (
-                    table["dropped"].cat.add_categories([reason]).mask(np.isin(numbers, ruled_out), reason)
-                )
-        table["scale_outcome"] = pd.Categorical([_scale(records)], pd.Index(SCALES)).repeat(len(table))
-        return Piece(table, {"inputs": records, "troubles": failed, **dropped_counts(table)})
-
-
-def _same_study(first: list[Record], second: list[Record]) -> bool:
-    return any(a["sha256"] and a["sha256"] == b["sha256"] and a["study"] == b["study"] for a in first for b in second)
-
-
-def _scale(records: list[Record]) -> str | None:
-    scales = {record["scale"] for record in records}
-    return scales.pop() if len(scales) == 1 else None
-
-
-def _record(role: str, study: Study) -> Record:
-    known = {"role": role, "name": study.name, "file": study.file}
-    return known | dict.fromkeys(("sha256", "format", "scale", "error")) | {"notes": []}
-
-
-@contextmanager
-def _recording(records: list[Record], states: dict[str, Any]) -> Iterator[None]:
-    """Keep cautions and any failure with the inputs. Trouble with the machine stops the run, which can resume."""
-    notes: list[str] = []
-    try:
-        with collecting(notes):
-            yield
-    except Exception as error:
-        unread, cause = next((record for record in records if not record["sha256"]), records[0]), error.__context__
-        if isinstance(error, FileNotFoundError):
-            if states.get(unread["file"]) and not os.path.exists(unread["file"]):  # a lost mount, say
-                raise
-        elif (
-            isinstance(error, OSError | MemoryError)
-            or isinstance(cause, MemoryError)
-            or getattr(cause, "errno", 0) in PASSING
-        ):
-            raise
-        unread["error"] = str(error) if isinstance(error, ValueError | OSError) else f"{unread['file']}: {error!r}"
-    records[0]["notes"] = list(dict.fromkeys(notes))
+        return {
+            "instrument_rows": rows,
+            "dropped": dict(sorted(dropped.items(), key=lambda item: (-item[1], item[0]))),
+            "inputs": inputs + self._panel_records(),
+            "answered": list(dict.fromkeys(tokens)),
+        }

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from torchmr.inference.execution import QUIET_SECONDS
 from torchmr.scanning.analysis import FIT, FOLLOW
 from torchmr.scanning.from_table import TableSource
-from torchmr.scanning.tasks import PREPARE, READ, Running, Scan, Task, run_task
+from torchmr.scanning.tasks import PREPARE, READ, Resources, Scan, Task, run_task
 
 log = logging.getLogger("torchmr")
 Submit = Callable[[Task], Any]  # which returns a future
@@ -31,13 +31,15 @@ def run(scan: Scan, submit: Submit, shard: tuple[int, int] = (1, 1)) -> None:
 
     with tqdm(desc="Reading", unit=" batches", delay=QUIET_SECONDS, leave=False, disable=None, smoothing=0.05) as bar:
         if isinstance(scan.source, TableSource):  # this process may have it in memory
-            scan.source.prepare(0, wait=True)
+            scan.source.prepare()
         # Every shard needs every exposure. It begins with its own, and skips those that others have begun.
         order = dict.fromkeys([*share(PREPARE), *(Task(PREPARE, number) for number in range(scan.count(PREPARE)))])
         bar.total = len(order)
         for future in [submit(task) for task in order]:
             future.result()
             bar.update()
+        for future in [submit(Task(READ, number)) for number in dict.fromkeys(scan.source.early_readings)]:
+            future.result()
         reading = {task.number: submit(task) for task in share(READ)}
         _fit(scan, share(FIT), reading, submit, bar, "Fitting")
         for future in reading.values():
@@ -61,7 +63,7 @@ def _fit(scan: Scan, tasks: list[Task], reading: dict[int, Any], submit: Submit,
             bar.update(pairs)
 
     for task, pairs in left.items():
-        for part in filter(reading.__contains__, scan.parts(scan.pairs(task))):
+        for part in filter(reading.__contains__, scan.source.readings_for(scan.pairs(task))):
             reading[part].result()
         pending.append((submit(task), pairs))
         collect(wait=False)
@@ -97,7 +99,7 @@ def on_dask(scan: Scan, scheduler: Any, workers: int | None) -> Iterator[Submit]
         from distributed import Client, KilledWorker, LocalCluster
     except ImportError:
         raise ValueError("A cluster needs dask.distributed, which torchmr's cluster extra installs.") from None
-    gpus = torch.cuda.device_count() if scheduler == "local" and scan.running.device in ("auto", "cuda") else 0
+    gpus = torch.cuda.device_count() if scheduler == "local" and scan.resources.device in ("auto", "cuda") else 0
     with ExitStack() as stack:
         if scheduler == "local":
             count = workers or gpus or min(MOST_READERS, cores())
@@ -123,7 +125,7 @@ def on_dask(scan: Scan, scheduler: Any, workers: int | None) -> Iterator[Submit]
         )
         if not client.nthreads():
             log.info("Waiting for a worker to join the scheduler.")
-        place = scan.store.path.resolve(), scan.settings["id"], scan.running, gpus
+        place = scan.store.path.resolve(), scan.settings["id"], scan.resources, gpus
         try:
             yield lambda task: client.submit(_on_worker, *place, task, pure=False, priority=int(task.stage != READ))
         except KilledWorker as error:
@@ -132,8 +134,8 @@ def on_dask(scan: Scan, scheduler: Any, workers: int | None) -> Iterator[Submit]
             ) from None
 
 
-def _on_worker(path: Path, identity: str, running: Running, gpus: int, task: Task) -> None:
+def _on_worker(path: Path, identity: str, resources: Resources, gpus: int, task: Task) -> None:
     from distributed import get_worker
 
     # A local cluster numbers its workers, and a restarted one keeps its number.
-    run_task(path, identity, running._replace(device=f"cuda:{get_worker().name % gpus}") if gpus else running, task)
+    run_task(path, identity, resources._replace(device=f"cuda:{get_worker().name % gpus}") if gpus else resources, task)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from torchmr.data.export import check_destination, write_table
 from torchmr.data.options import between, seed_number, whole_number
+from torchmr.io.export import check_destination, write_table
 
 PER_LOCUS, PEOPLE, SAMPLE_SIZE = 5, 500, 100_000
 ALLELES = np.array([list(pair) for pair in ("AG", "CT", "AC", "GT", "AG", "CT", "AT")])

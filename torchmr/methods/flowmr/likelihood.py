@@ -7,11 +7,12 @@ from torch import Tensor
 
 from torchmr.data.block import Block
 from torchmr.data.traits import Traits
-from torchmr.methods.base import Columns, Method
+from torchmr.engine.likelihood import Likelihood
+from torchmr.engine.method import Method
+from torchmr.engine.terms import Columns
 from torchmr.methods.flowmr.network import Network
 from torchmr.methods.flowmr.posterior import Estimates, log_likelihood
 from torchmr.methods.flowmr.priors import Priors
-from torchmr.methods.likelihood import Likelihood
 
 
 def in_input_units(network: Network, estimates: Estimates, total: Tensor, variances: Tensor, odds: Tensor) -> Tensor:

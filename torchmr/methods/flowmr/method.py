@@ -9,21 +9,23 @@ from torch import Tensor
 
 from torchmr.data.batch import Batch
 from torchmr.data.block import Block
+from torchmr.data.declarations import Needs, Picture, Shows
 from torchmr.data.options import between, one_of
 from torchmr.data.result import Term
 from torchmr.data.status import Status, flag
 from torchmr.data.summary import Row
 from torchmr.data.traits import Traits
+from torchmr.engine.bayes.method import Bayesian, Inference, describe_inference, row_of
+from torchmr.engine.bayes.posterior import Summary
+from torchmr.engine.fitter import Fit, Job
+from torchmr.engine.strength import conditional_f, describe_strength
+from torchmr.engine.terms import Columns
 from torchmr.inference.execution import Plan
-from torchmr.methods.base import Columns, Fit, Job
-from torchmr.methods.bayes.method import Bayesian, Inference, describe_inference, row_of
-from torchmr.methods.bayes.posterior import Summary
 from torchmr.methods.flowmr.likelihood import FlowLikelihood, pyro_model
 from torchmr.methods.flowmr.network import Network
 from torchmr.methods.flowmr.posterior import Estimates, FlowPosterior
 from torchmr.methods.flowmr.priors import Priors, empirical_priors
 from torchmr.methods.flowmr.result import FlowResult
-from torchmr.methods.strength import conditional_f, describe_strength
 
 MOST_ENUMERATED = 8  # traits; the cost doubles with each
 SAMPLED_FROM = 8  # from here, HMC is quicker when it samples the slab indicators
@@ -53,7 +55,8 @@ class FlowMR(Bayesian):
     name = "flowmr"
     assumes = "effects are linear and in time order, and a variant's own effects on the traits are independent"
     paper = "The paper of FLOW-MR, the Framework for Life-cOurse pathWay analysis using Mendelian Randomization."
-    accepts = Traits
+    needs = Needs(Traits, background="pruned")
+    shows = Shows(pictures=(Picture("paths", "Direct effects, from left to right in time."),))
     result_type = FlowResult
 
     def __init__(
@@ -134,7 +137,7 @@ class FlowMR(Bayesian):
 
     def likelihood(self, data: Traits, background: Traits | None = None) -> FlowLikelihood:
         """The marginal log-likelihood as a module with one set of parameters for each problem."""
-        block, noise_corr = self.everything(data, background)
+        block, noise_corr = self.flat_inputs(data, background)
         _check_enumerable(data, "The likelihood module")
         with torch.no_grad():
             return FlowLikelihood(self, data, block, noise_corr, self._priors(block))
@@ -145,7 +148,7 @@ class FlowMR(Bayesian):
         Its sites, in a plate over the flattened batch, are `effect_variance`, `total` [edge], `variances`
         [trait, 2] and `slab_share` [trait]. Edges are in the order of a result's `edges`.
         """
-        block, noise_corr = self.everything(data, background)
+        block, noise_corr = self.flat_inputs(data, background)
         _check_enumerable(data, "The Pyro model")
         return pyro_model(Network(data.stages), Estimates.of(block, noise_corr), self._priors(block))
 

@@ -13,16 +13,16 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
 from torchmr.data.block import Block
+from torchmr.engine.bayes.posterior import Posterior
+from torchmr.engine.likelihood import typical_size
+from torchmr.engine.terms import Columns
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan
 from torchmr.inference.gaussian import bordered, inverse_bordered, mixture_gradient, mixture_log_density
 from torchmr.inference.objective import Conditional, Differenced, Problems, Solution, Value, Vector
 from torchmr.inference.solve import solve
-from torchmr.methods.base import Columns
-from torchmr.methods.bayes.posterior import Posterior
 from torchmr.methods.flowmr.network import Network
 from torchmr.methods.flowmr.priors import Priors
-from torchmr.methods.likelihood import typical
 
 HYPER_MOVES = 4  # Metropolis moves of a trait's spike and slab between two HMC steps
 
@@ -37,7 +37,7 @@ class Estimates(NamedTuple):
     @classmethod
     def of(cls, block: Block, noise_corr: Tensor | None) -> "Estimates":
         beta, se, mask = block.stacked("beta"), block.stacked("se"), block["mask"][:, None]
-        units = typical(torch.hypot(beta, se), mask)
+        units = typical_size(torch.hypot(beta, se), mask)
         beta, se = beta * mask / units[..., None], torch.where(mask, se / units[..., None], 1.0)
         if noise_corr is None:
             noise_corr = torch.eye(beta.shape[1], dtype=beta.dtype, device=beta.device)

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from torchmr.data.result import Result
 from torchmr.data.traits import Traits
-from torchmr.methods.base import Columns
-from torchmr.methods.bayes.result import PosteriorResult
+from torchmr.engine.bayes.result import PosteriorResult
+from torchmr.engine.terms import Columns
 from torchmr.methods.flowmr.network import Network
 
 

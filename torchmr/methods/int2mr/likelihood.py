@@ -7,10 +7,11 @@ from torch import Tensor
 
 from torchmr.data.batch import Batch
 from torchmr.data.block import Block
-from torchmr.methods.base import Columns, Method
+from torchmr.engine.likelihood import Likelihood
+from torchmr.engine.method import Method
+from torchmr.engine.terms import Columns
 from torchmr.methods.int2mr.marginal import marginal
 from torchmr.methods.int2mr.posterior import Prior, moments, standardised, units_of
-from torchmr.methods.likelihood import Likelihood
 
 LEAST_START = 0.01
 
@@ -19,7 +20,7 @@ def log_likelihood(block: Block, noise_corr: Tensor | None) -> Callable[[Tensor,
     """The marginal log-likelihood as a function of β, β_int and the variances, all in the input's units."""
     units = units_of(block)
     form, columns = marginal(*standardised(block, units), block["mask"], noise_corr, block.columns.get("ld"))
-    offset = block["n"] * units.log().sum(1)
+    offset = block["n_snps"] * units.log().sum(1)
 
     def evaluate(group0: Tensor, interaction: Tensor, variances: Tensor) -> Tensor:
         slopes = (group0[:, None] + block["proportion"] * interaction[:, None]) * units[:, :1] / units[:, 1:]

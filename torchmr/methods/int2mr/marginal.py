@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchmr.engine.ld import ld_factor
 from torchmr.inference.gaussian import (
     LOG_2,
     LOG_2PI,
@@ -21,7 +22,6 @@ from torchmr.inference.gaussian import (
     mixture_gradient,
     mixture_log_density,
 )
-from torchmr.methods.correlation import ld_factor
 
 
 @dataclass(frozen=True)

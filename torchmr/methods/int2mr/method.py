@@ -2,21 +2,23 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from torchmr.data.batch import Batch
 from torchmr.data.block import Block
+from torchmr.data.declarations import Needs, Picture, Shows
 from torchmr.data.grouped import GroupedPairs
 from torchmr.data.options import between, one_of
 from torchmr.data.result import Result
 from torchmr.data.summary import Row, number, probability
-from torchmr.methods.base import Columns, Fit, Job, p_columns, screen_exposure
-from torchmr.methods.bayes.method import Bayesian, Inference, describe_inference, row_of
-from torchmr.methods.bayes.result import PosteriorResult
-from torchmr.methods.correlation import screen_ld
+from torchmr.engine.bayes.method import Bayesian, Inference, describe_inference, row_of
+from torchmr.engine.bayes.result import PosteriorResult
+from torchmr.engine.fitter import Fit, Job
+from torchmr.engine.ld import screen_ld
+from torchmr.engine.terms import Columns, p_columns, screen_exposure
 from torchmr.methods.int2mr.likelihood import Int2Likelihood, pyro_model
 from torchmr.methods.int2mr.posterior import Int2Posterior, Prior
 
@@ -71,10 +73,12 @@ class Int2MR(Bayesian):
         "Integrative Mendelian randomization for detecting exposure-by-group interactions using group-specific and "
         "combined summary statistics."
     )
-    accepts = GroupedPairs
     result_type = Int2Result
-    uses_ld = True
-    words: ClassVar = {"overlap": ("assumed_none", "given", "background")}
+    needs = Needs(GroupedPairs, ld="optional", background="pruned")
+    shows = Shows(
+        codes={"overlap": ("assumed_none", "given", "background")},
+        pictures=(Picture("groups", "The effect in each group, and their difference."),),
+    )
 
     def __init__(
         self,
@@ -133,7 +137,7 @@ class Int2MR(Bayesian):
 
     def likelihood(self, data: GroupedPairs, background: GroupedPairs | None = None) -> Int2Likelihood:
         """The marginal log-likelihood as a module with one set of parameters for each pair."""
-        return Int2Likelihood(self, data, *self.everything(data, background))
+        return Int2Likelihood(self, data, *self.flat_inputs(data, background))
 
     def pyro_model(self, data: GroupedPairs, background: GroupedPairs | None = None) -> Callable[[], Columns]:
         """The same posterior as an ordinary Pyro model without arguments, which returns its parameters.
@@ -141,7 +145,7 @@ class Int2MR(Bayesian):
         Its sites, in a plate over the flattened batch, are `group0`, `interaction`, and `sd` (or `variance`
         under the inverse gamma prior) for the exposure and then each study.
         """
-        block, noise_corr = self.everything(data, background)
+        block, noise_corr = self.flat_inputs(data, background)
         return pyro_model(block, noise_corr, self._prior(block))
 
     @staticmethod

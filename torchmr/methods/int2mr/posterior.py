@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid, softplus
 
 from torchmr.data.block import Block
+from torchmr.engine.bayes.posterior import Posterior
+from torchmr.engine.likelihood import typical_size
+from torchmr.engine.terms import Columns
 from torchmr.inference.objective import Differenced, Problems, Value, Vector
 from torchmr.inference.resample import quantiles
-from torchmr.methods.base import Columns
-from torchmr.methods.bayes.posterior import Posterior
 from torchmr.methods.int2mr.marginal import Form, Linked, marginal
-from torchmr.methods.likelihood import typical
 
 WIDE = 100.0  # the effects' prior sd, in ratios of the outcome's to the exposure's typical effect
 LINEAR_FROM = 40  # where softplus is the identity to rounding
@@ -30,7 +30,7 @@ class Prior(NamedTuple):
     @classmethod
     def scaled(cls, block: Block, exposure: float | None, direct: float | None, effect: float | None) -> "Prior":
         beta, se, mask = block.stacked("beta"), block.stacked("se"), block["mask"][:, None]
-        squares = beta.square().sum(2) / block["n"][:, None].clamp(min=1)
+        squares = beta.square().sum(2) / block["n_snps"][:, None].clamp(min=1)
         (noise,) = quantiles(se[:, 1:].square().masked_fill(~mask, math.nan), (0.5,))
         # Outcome effects that are all exactly 0 would otherwise pin β there.
         outcome = torch.where(squares[:, 1:].sum(1) > 0, squares[:, 1:].mean(1), noise.mean(1))
@@ -96,8 +96,8 @@ class Density(Differenced):
 def units_of(block: Block) -> Tensor:
     """A unit for the exposure and one shared by the studies, as [pair, 1 + study]."""
     mask, se = block["mask"], block.stacked("se")[:, 1:]
-    outcome = typical(se.flatten(1), mask[:, None].expand_as(se).flatten(1))
-    return torch.cat([typical(block["beta_exposure"], mask)[:, None], outcome[:, None].expand(-1, se.shape[1])], 1)
+    outcome = typical_size(se.flatten(1), mask[:, None].expand_as(se).flatten(1))
+    return torch.cat([typical_size(block["beta_exposure"], mask)[:, None], outcome[:, None].expand(-1, se.shape[1])], 1)
 
 
 def standardised(block: Block, units: Tensor) -> tuple[Tensor, Tensor]:
@@ -134,7 +134,7 @@ class Int2Posterior(Posterior):
         with torch.no_grad():
             effects, variances = moments(beta, se, mask, shares)
             if prior.shape is not None:
-                variances = variances + 2 * scales / block["n"][:, None]
+                variances = variances + 2 * scales / block["n_snps"][:, None]
             relative = (variances / self.resolution.square() + 1).sqrt()
             start = torch.cat([effects, relative + (-(-relative).expm1()).log()], 1).T.contiguous()
         self.problems = Problems.unbounded(Density(form, prior.shape), data, start)

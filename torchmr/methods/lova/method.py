@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from statistics import NormalDist
 from typing import Any, Literal
 
@@ -11,18 +12,21 @@ from torch import Tensor
 from torchmr.data.batch import Batch
 from torchmr.data.block import Block
 from torchmr.data.cohort import Cohort
+from torchmr.data.declarations import Needs, Picture, Shows
 from torchmr.data.options import between, one_of, replicates
 from torchmr.data.pairs import Pairs
 from torchmr.data.result import Result
 from torchmr.data.status import Status, flag
 from torchmr.data.summary import Row, number, probability
+from torchmr.engine.fitter import Fit, Job
+from torchmr.engine.ld import screen_ld
+from torchmr.engine.likelihood import Likelihood, flat_block, typical_size
+from torchmr.engine.method import Method
+from torchmr.engine.terms import Columns, blank, p_columns, screen_exposure, t_term
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan
 from torchmr.inference.resample import MOST_FAILED, mean_and_variance, replicate
 from torchmr.inference.tails import t_log_p
-from torchmr.methods.base import Columns, Fit, Job, Method, blank, p_columns, screen_exposure, t_term
-from torchmr.methods.correlation import screen_ld
-from torchmr.methods.likelihood import Likelihood, typical, whole
 from torchmr.methods.lova.selection import LEAST_VALID, Regression, Selector, Validity, variance
 from torchmr.methods.lova.variants import Variants
 
@@ -52,9 +56,14 @@ class LOVA(Method):
     name = "lova"
     assumes = "the valid variants are the group reached from a slope of 0"
     paper = "The paper of MR-LOVA, which augments Mendelian randomization with latent phenotypes of the outcome."
-    uses_ld = True
-    takes_cohort = True
-    optional_terms = ("alternative",)
+    needs = Needs(cohort=True, ld="optional", optional_columns=("n_exposure", "n_outcome"))
+    shows = Shows(
+        optional_terms=("alternative",),
+        pictures=(
+            Picture("valid_set", "The variants judged valid, and the line through them with its 95% interval."),
+            Picture("direct_effects", "What is left of each outcome effect after the causal part is taken out."),
+        ),
+    )
 
     def __init__(
         self,
@@ -70,6 +79,8 @@ class LOVA(Method):
     ) -> None:
         super().__init__()
         self.variance = one_of("variance", variance, "summary", "latent")
+        if variance == "summary":
+            self.shows = replace(self.shows, regression_on="valid")
         self.rho = None if rho is None else between("rho", rho, -1, 1)
         self.start = between("start", start, -math.inf, math.inf)
         self.p_direct = between("p_direct", p_direct, 1e-300, 1)
@@ -199,15 +210,19 @@ class LOVA(Method):
     @staticmethod
     def describe(rows: Mapping[Any, Row]) -> list[str]:
         row = rows["causal"]
+        origin = ", from the weighted median" if row["restarted"] else ""
         notes = [
-            f"{row['n_valid']:.0f} valid variants{', from the weighted median' * int(row['restarted'])}; naive se "
+            f"{row['n_valid']:.0f} valid variants{origin}; naive se "
             f"{number(row['se_naive'])}; permutation p = {number(row['permutation_pvalue'], 3)}.",
             f"directional pleiotropy p = {probability(row, 'directional_')} and InSIDE p = "
             f"{probability(row, 'inside_')}; among the valid, "
             f"{probability(row, 'valid_directional_')} and {probability(row, 'valid_inside_')}.",
         ]
-        notes += ["too few valid variants pass p_exposure, so those with F above 10 are used."] * int(row["widened"])
-        return notes + ["the valid set cycled, and its largest state is reported."] * int(row["cycled"])
+        if row["widened"]:
+            notes.append("too few valid variants pass p_exposure, so those with F above 10 are used.")
+        if row["cycled"]:
+            notes.append("the valid set cycled, and its largest state is reported.")
+        return notes
 
 
 class LOVALikelihood(Likelihood):
@@ -219,8 +234,8 @@ class LOVALikelihood(Likelihood):
         super().__init__(method, pairs)
         method.prepare(pairs, Plan.make(pairs.device))
         self.relevance, self.selector = method.relevance, method.selector(Plan.make("cpu"))
-        block, self.temperature = whole(pairs), temperature
-        unit = typical(block["se_outcome"], block["mask"]) / typical(block["beta_exposure"], block["mask"])
+        block, self.temperature = flat_block(pairs), temperature
+        unit = typical_size(block["se_outcome"], block["mask"]) / typical_size(block["beta_exposure"], block["mask"])
         self.register_buffer("unit", self.shaped(unit))
         self.add_parameter("raw_slope", method.start / unit)
 

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from torchmr.engine.ld import whiten
+from torchmr.engine.regression import Sums
 from torchmr.inference.execution import Plan
 from torchmr.inference.loop import iterate
 from torchmr.inference.tails import normal_log_p, t_log_p
-from torchmr.methods.correlation import whiten
 from torchmr.methods.lova.variants import Variants
 
 LEAST_VALID = 3
@@ -84,13 +85,12 @@ class Validity:
             counts = self.valid(slope, *columns[:6])
         x, y = columns[:2]
         if len(columns) == INDEPENDENT:
-            weighted = counts * x
-            return counts.sum(1), (weighted * x).sum(1), (weighted * y).sum(1), (counts * y).mul_(y).sum(1)
+            return counts.sum(1), *Sums.of(x, y, counts)
         kept = counts > 0
         identity = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
         factor, _ = torch.linalg.cholesky_ex(torch.where(kept[:, None] & kept[..., None], columns[6], identity))
         x, y = whiten(factor, x * counts.sqrt(), y * counts.sqrt())
-        return counts.sum(1), x.square().sum(1), (x * y).sum(1), y.square().sum(1)
+        return counts.sum(1), *Sums.of(x, y)
 
 
 @dataclass(frozen=True)
@@ -105,10 +105,9 @@ class Selector:
 
     def regress(self, found: Found, columns: Sequence[Tensor]) -> Regression:
         """Differentiable for the fixed valid set. Without any valid variants, the numbers are stand-ins."""
-        size, xx, xy, yy = self._sums(found.slope, columns)
-        xx, df = torch.where(size == 0, 1.0, xx), (size - 1).clamp(min=1)
-        estimate = xy / xx
-        return Regression(estimate, (((yy - estimate * xy) / df).clamp(min=1) / xx).sqrt(), df)
+        size, *sums = self._sums(found.slope, columns)
+        line, df = Sums(*sums).line(), (size - 1).clamp(min=1)
+        return Regression(line.slope, line.se(df), df)
 
     @torch.no_grad()
     def select(self, columns: Sequence[Tensor], start: Tensor) -> Found:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from torchmr.data.block import Block
+from torchmr.engine.ld import ld_factor
+from torchmr.engine.ratios import Ratios, weighted_median
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan
 from torchmr.inference.resample import quantiles
-from torchmr.methods.correlation import ld_factor
-from torchmr.methods.ratios import Ratios, weighted_median
 
 LARGEST_CORRELATION = 0.95
 LEAST_F = 10

@@ -1,6 +1,7 @@
 """What PCMR learns from random variants of the same two studies."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -9,10 +10,9 @@ from torch import Tensor
 from torchmr.data.batch import Batch
 from torchmr.data.block import Block
 from torchmr.data.pairs import Pairs
-from torchmr.inference.execution import Plan, join
+from torchmr.engine.background import learn_for_pairs, null_slope
+from torchmr.inference.execution import Plan
 from torchmr.inference.solve import solve
-from torchmr.methods.background import match, null_slope
-from torchmr.methods.driver import packed_blocks
 from torchmr.methods.pcmr.fitting import Fitter
 from torchmr.methods.pcmr.mixture import Mixture
 from torchmr.methods.pcmr.sample import Sample
@@ -35,16 +35,14 @@ class Background(NamedTuple):
 
     @classmethod
     def of(cls, background: Pairs, data: Batch, plan: Plan) -> "Background":
-        places = match(background, data).to(plan.device)
-        index, rho, direct, log_se, size, y, sy = join([_learn(b, plan) for b in packed_blocks(background, plan, 1, 1)])
-        rows = index.argsort()[places]
+        rows, (rho, direct, log_se, size, y, sy) = learn_for_pairs(background, data, plan, lambda b: _learn(b, plan))
         return cls(rho[rows], direct[rows], log_se[rows], (size.cumsum(0) - size)[rows], size[rows], y, sy)
 
     def select(self, index: Tensor) -> "Background":
         return Background._make([*(field[index] for field in self[:5]), self.y, self.sy])
 
     def mismatched(self, block: Block) -> Tensor:
-        own = (block["se_outcome"].detach().log() * block["mask"]).sum(1) / block["n"]
+        own = (block["se_outcome"].detach().log() * block["mask"]).sum(1) / block["n_snps"]
         return (own - self.log_se[block.index]).abs() > math.log(LARGEST_SE_RATIO)
 
 
@@ -55,9 +53,9 @@ def _learn(block: Block, plan: Plan) -> tuple[Tensor, ...]:
 
     with torch.no_grad():
         zero = torch.zeros_like(rho)
-        sample = Sample.of(Block(block.columns | {"mask": null}, block.axes, block.index), zero, zero)
+        sample = Sample.of(replace(block, columns=block.columns | {"mask": null}), zero, zero)
         problems = Fitter(Mixture(1, random=False), "newton", plan).problems(sample.variants, zero[None], zero)
         problems.lower[0] = problems.upper[0] = 0
         direct = solve(problems, "newton", plan.eager()).theta[1].nan_to_num(0.0) * sample.unit_y.square()
         y, sy = block["beta_outcome"].detach(), block["se_outcome"].detach()
-        return block.index, rho, direct, (sy.log() * null).sum(1) / size, size, y[null], sy[null]
+        return rho, direct, (sy.log() * null).sum(1) / size, size, y[null], sy[null]

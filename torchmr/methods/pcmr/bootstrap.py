@@ -12,7 +12,7 @@ from torchmr.inference.objective import Problems, Solution
 from torchmr.inference.resample import mean_and_variance, replicate
 from torchmr.inference.solve import solve
 from torchmr.methods.pcmr.fitting import SAME_SLOPE, Fitted, Fitter
-from torchmr.methods.pcmr.mixture import Variants
+from torchmr.methods.pcmr.mixture import MixtureData
 from torchmr.methods.pcmr.sample import Sample, ratio_quantiles
 
 LAST_STEP = 3e-4  # which leaves a refit about 1e-7 standard errors from its optimum
@@ -60,7 +60,7 @@ def resampled(fitter: Fitter, sample: Sample, source: Tensor, draws: Draws) -> P
     kept = counts.gather(1, slots) * (torch.arange(most, device=source.device) < place[:, -1:])
     flat = (slots + source[:, None] * counts.shape[1]).flatten()
     columns = [column.flatten().index_select(0, flat).view_as(kept) for column in sample.variants[:-1]]
-    return fitter.problems(Variants._make([*columns, kept]), slopes.T, sample.direct_start[source])
+    return fitter.problems(MixtureData._make([*columns, kept]), slopes.T, sample.direct_start[source])
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def bootstrap(fitter: Fitter, sample: Sample, draws: Draws, times: int, *, share
         fitter.plan.advance(len(source))
         if not shares:
             return slopes, torch.zeros_like(source), coincide
-        fitted = fitter.describe(Solution(theta, solution.converged), Variants(*problems.data))
+        fitted = fitter.describe(Solution(theta, solution.converged), MixtureData(*problems.data))
         return slopes, fitted.largest, fitted.tied | ~solution.converged
 
     width = max(sample.x.shape[1], fitter.mixture.solver_width)

@@ -12,7 +12,7 @@ from torchmr.inference.implicit import attach_gradient, covariance
 from torchmr.inference.objective import Problems, Solution
 from torchmr.inference.solve import Solver, solve
 from torchmr.inference.tails import chi2_log_p
-from torchmr.methods.pcmr.mixture import Mixture, Variants
+from torchmr.methods.pcmr.mixture import Mixture, MixtureData
 from torchmr.methods.pcmr.sample import Sample
 
 # Slopes and shares this close are equal but for the solver's tolerance.
@@ -43,7 +43,7 @@ class Fitter:
     solver: Solver
     plan: Plan
 
-    def problems(self, variants: Variants, slopes: Tensor, direct: Tensor) -> Problems:
+    def problems(self, variants: MixtureData, slopes: Tensor, direct: Tensor) -> Problems:
         start = self.mixture.start(slopes, direct)
         return Problems(self.mixture, variants, start, *self.mixture.bounds(start))
 
@@ -58,12 +58,17 @@ class Fitter:
         mixture = self.mixture
         order = theta[: mixture.clusters].detach().argsort(dim=0, stable=True)
         places = torch.arange(mixture.size, device=theta.device)[:, None].repeat(1, theta.shape[1])
-        for first in [0] + [mixture.clusters] * mixture.random + [mixture.weights] * mixture.weighted:
+        firsts = [0]  # of each run of parameters that has one for each cluster
+        if mixture.random:
+            firsts.append(mixture.clusters)
+        if mixture.weighted:
+            firsts.append(mixture.weights)
+        for first in firsts:
             places[first : first + mixture.clusters] = first + order
         return theta.gather(0, places)
 
     @torch.no_grad()
-    def describe(self, solution: Solution, variants: Variants) -> Fitted:
+    def describe(self, solution: Solution, variants: MixtureData) -> Fitted:
         data = [column.detach() for column in variants]
         value, expected = self.plan.evaluate(self.mixture.summary, solution.theta.detach(), data)
         expected = expected / variants.count.sum(1)
@@ -94,7 +99,7 @@ class Fitter:
         largest, slopes = fitted.largest[source], fitted.theta[:clusters, source]
         given_up, pinned = cluster[:, None] == cluster.repeat_interleave(pairs), cluster[:, None] == largest
         slopes = torch.where(given_up, slopes.gather(0, largest[None]), slopes).masked_fill(pinned, 0.0)
-        variants = Variants(*(column[source] for column in sample.variants))
+        variants = MixtureData(*(column[source] for column in sample.variants))
         problems = self.problems(variants, slopes, sample.direct_start[source])
         problems.lower[:clusters].masked_fill_(pinned, 0.0)
         problems.upper[:clusters].masked_fill_(pinned, 0.0)

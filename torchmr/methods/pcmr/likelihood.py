@@ -5,8 +5,8 @@ from torch import Tensor
 
 from torchmr.data.block import Block
 from torchmr.data.pairs import Pairs
-from torchmr.methods.base import Method
-from torchmr.methods.likelihood import Likelihood, whole
+from torchmr.engine.likelihood import Likelihood, flat_block
+from torchmr.engine.method import Method
 from torchmr.methods.pcmr.mixture import Mixture
 from torchmr.methods.pcmr.sample import Sample
 
@@ -25,7 +25,7 @@ class PCMRLikelihood(Likelihood):
     def __init__(self, method: Method, pairs: Pairs, mixture: Mixture, rho: Tensor, direct: Tensor) -> None:
         super().__init__(method, pairs)
         self.mixture = mixture
-        sample = Sample.of(whole(pairs), rho, direct)
+        sample = Sample.of(flat_block(pairs), rho, direct)
         for name in ("rho", "unit_x", "unit_y"):
             self.register_buffer(name, self.shaped(getattr(sample, name).detach()))
         start = mixture.start(sample.start_slopes(mixture.clusters).nan_to_num(0.0), sample.direct_start)

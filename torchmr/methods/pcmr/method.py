@@ -3,25 +3,28 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from torchmr.data.batch import Batch
 from torchmr.data.block import Block
+from torchmr.data.declarations import Needs, Picture, Shows
 from torchmr.data.options import between, one_of, replicates, whole_number
 from torchmr.data.pairs import Pairs
 from torchmr.data.status import Status, flag
 from torchmr.data.summary import Row
+from torchmr.engine.background import LEAST_VARIANTS
+from torchmr.engine.driver import check_data
+from torchmr.engine.fitter import Fit, Job, Runs
+from torchmr.engine.likelihood import flat_block
+from torchmr.engine.method import Method
+from torchmr.engine.terms import blank
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan
 from torchmr.inference.resample import MOST_FAILED
 from torchmr.inference.solve import Solver
-from torchmr.methods.background import LEAST_VARIANTS
-from torchmr.methods.base import Fit, Job, Method, blank
-from torchmr.methods.driver import check_data
-from torchmr.methods.likelihood import whole
 from torchmr.methods.pcmr import rows
 from torchmr.methods.pcmr.background import Background
 from torchmr.methods.pcmr.bootstrap import Refits, bootstrap
@@ -67,10 +70,12 @@ class PCMR(Method):
         "Leveraging pleiotropic clustering to address high proportion correlated horizontal pleiotropy in Mendelian"
         " randomization studies."
     )
-    reweighted_by = "counts"
-    compiles_from: ClassVar = {"cpu": 1.2e8, "cuda": 6e8}
-    inputs = ("background",)
-    words: ClassVar = {"preferred": ("causal", "single")}
+    needs = Needs(background="pruned")
+    shows = Shows(
+        codes={"preferred": ("causal", "single")},
+        pictures=(Picture("clusters", "Each variant's likeliest cluster. A band holds 95% of its cluster's slopes."),),
+    )
+    runs = Runs(compiles_from={"cpu": 1.2e8, "cuda": 6e8}, reweighted_by="counts")
 
     def __init__(
         self,
@@ -160,7 +165,7 @@ class PCMR(Method):
         zero = torch.zeros_like(block.index, dtype=torch.float64)
         rho, direct = (zero, zero) if background is None else (background.rho, background.direct)
         if "rho" in block:
-            rho = (block["rho"] * block["mask"]).sum(1) / block["n"].clamp(min=1)
+            rho = (block["rho"] * block["mask"]).sum(1) / block["n_snps"].clamp(min=1)
         return rho if self.rho is None else zero + self.rho, direct
 
     def _fit_and_test(self, fitter: Fitter, sample: Sample) -> tuple[Fitted, Tensor]:
@@ -195,7 +200,7 @@ class PCMR(Method):
         learned = self.prepare(pairs, Plan.make(pairs.device), background)
         if learned is not None and (learned.size < LEAST_VARIANTS).any():
             raise ValueError(f"Cannot use the background: {Status.BACKGROUND_TOO_SMALL.meaning}.")
-        return PCMRLikelihood(self, pairs, self.mixture, *self._noise(learned, whole(pairs)))
+        return PCMRLikelihood(self, pairs, self.mixture, *self._noise(learned, flat_block(pairs)))
 
     @staticmethod
     def describe(terms: Mapping[str, Row]) -> list[str]:

@@ -27,7 +27,7 @@ from torchmr.inference.objective import LatentObjective, Matrix, Value, Vector
 LOG_WEIGHT_LIMIT = 20.0
 
 
-class Variants(NamedTuple):
+class MixtureData(NamedTuple):
     """The data, each [problem, snp]. Padding has a count of 0 and a positive `vy`."""
 
     x: Tensor
@@ -56,26 +56,26 @@ class Mixture(LatentObjective):
     random: bool = True
     intercept: bool = False
     weighted: bool = False
-    never_waits = True
+    never_waits = fuses = True
 
     @property
     def direct(self) -> int:
         """Where σ² is. The variances are the parameters from `clusters` to here."""
-        return self.clusters * (1 + self.random)
+        return 2 * self.clusters if self.random else self.clusters
 
     @property
     def weights(self) -> int:
         """Where the log weights start."""
-        return self.direct + 1 + self.intercept
+        return self.direct + 2 if self.intercept else self.direct + 1
 
     @property
     def size(self) -> int:
-        return self.weights + (self.clusters + 1) * self.weighted
+        return self.weights + self.clusters + 1 if self.weighted else self.weights
 
     @property
     def free(self) -> int:
         """The number of parameters for AIC and BIC: the weights sum to 1."""
-        return self.size - self.weighted
+        return self.size - 1 if self.weighted else self.size
 
     @property
     def solver_width(self) -> int:
@@ -95,19 +95,19 @@ class Mixture(LatentObjective):
         return lower, upper
 
     def value(self, theta: Vector, *data: Tensor) -> Value:
-        return _Pass(self, theta, Variants(*data)).mix()[0]
+        return _Pass(self, theta, MixtureData(*data)).mix()[0]
 
     def expectation(self, theta: Vector, *data: Tensor) -> tuple[Tensor, ...]:
         """Each component's responsibility for each variant, times its count. Component 2j + k is (j, k)."""
-        return tuple(_Pass(self, theta, Variants(*data)).mix(valued=False)[1])
+        return tuple(_Pass(self, theta, MixtureData(*data)).mix(valued=False)[1])
 
     def summary(self, theta: Vector, *data: Tensor) -> tuple[Value, Tensor]:
         """The value, and the expected number of variants in each [cluster, state, problem]."""
-        value, shares = _Pass(self, theta, Variants(*data)).mix()
+        value, shares = _Pass(self, theta, MixtureData(*data)).mix()
         return value, torch.stack([share.sum(1) for share in shares]).unflatten(0, (self.clusters, 2))
 
     def derivatives(self, theta: Vector, *data: Tensor) -> tuple[Value, Vector, Matrix]:
-        variants = Variants(*data)
+        variants = MixtureData(*data)
         run = _Pass(self, theta, variants)
         value, shares = run.mix()
         run.differentiate(shares)
@@ -132,8 +132,8 @@ class Mixture(LatentObjective):
         return value, run.gradient(), symmetric(rows)
 
     def surrogate(self, theta: Vector, *data: Tensor) -> tuple[Value, Vector, Matrix]:
-        fields = len(Variants._fields)
-        run, shares = _Pass(self, theta, Variants(*data[:fields])), list(data[fields:])
+        fields = len(MixtureData._fields)
+        run, shares = _Pass(self, theta, MixtureData(*data[:fields])), list(data[fields:])
         value = run.complete(shares)
         actions = run.actions()
         rows = []
@@ -154,7 +154,7 @@ class Mixture(LatentObjective):
 class _Pass:
     """One evaluation at one point. It computes each sum over components once."""
 
-    def __init__(self, mixture: Mixture, theta: Tensor, variants: Variants) -> None:
+    def __init__(self, mixture: Mixture, theta: Tensor, variants: MixtureData) -> None:
         self.mixture, self.variants = mixture, variants
         x, y, vx, vy, overlap, _ = variants
         parameters = theta[..., None].unbind(0)

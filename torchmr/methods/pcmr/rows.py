@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from torchmr.data.summary import Row, number, probability
+from torchmr.engine.terms import Columns, normal_term, p_columns
 from torchmr.inference.resample import mean_and_variance, quantiles
 from torchmr.inference.tails import Z_95, chi2_log_p, t_log_p
-from torchmr.methods.base import Columns, normal_term, p_columns
 from torchmr.methods.pcmr.bootstrap import Refits
 from torchmr.methods.pcmr.fitting import Fitted
 from torchmr.methods.pcmr.mixture import Mixture

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from torchmr.data.block import Block
-from torchmr.methods.likelihood import standardised
-from torchmr.methods.pcmr.mixture import Variants
+from torchmr.engine.likelihood import standardised
+from torchmr.methods.pcmr.mixture import MixtureData
 
 
 @dataclass(frozen=True)
@@ -47,13 +47,13 @@ class Sample:
         return self.mask.sum(1)
 
     @cached_property
-    def variants(self) -> Variants:
+    def variants(self) -> MixtureData:
         return self.columns()
 
-    def columns(self) -> Variants:
+    def columns(self) -> MixtureData:
         """Without the cache, whose lock torch.compile cannot trace."""
         overlap = -self.rho[:, None] * self.sx * self.sy
-        return Variants(self.x, self.y, self.sx.square(), self.sy.square(), overlap, self.count)
+        return MixtureData(self.x, self.y, self.sx.square(), self.sy.square(), overlap, self.count)
 
     @cached_property
     def ratios(self) -> tuple[Tensor, Tensor]:

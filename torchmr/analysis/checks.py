@@ -1,0 +1,100 @@
+"""Descriptive statistics of a flat block's variants. Each gives columns for the pairs, and columns for the variants.
+
+`diagnostics` runs them over a batch. Pictures and the report call them for one pair, and so need no method.
+"""
+
+import math
+from collections.abc import Callable
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from torchmr.data.block import Block
+from torchmr.data.pairs import Pairs
+from torchmr.data.status import Status, flag
+from torchmr.engine.ratios import Ratios
+from torchmr.engine.regression import Sums, block_sums, line_with_intercept
+from torchmr.engine.strength import i2_gx
+from torchmr.engine.terms import Columns, blank, normal_term, p_columns
+from torchmr.inference.tails import chi2_log_p, normal_log_p, t_log_p
+
+Found = tuple[Columns, Columns]
+
+
+def of_one_pair(check: Callable[[Block], Found], pair: Pairs) -> tuple[dict[str, float], pd.DataFrame]:
+    """A check of one pair, all of whose variants are usable."""
+    pairs, variants = check(pair.block().clean(pair.device).flatten())
+    by_variant = pd.DataFrame({name: values[0].numpy() for name, values in variants.items()})
+    return {name: values.item() for name, values in pairs.items()}, by_variant
+
+
+def f_statistics(block: Block) -> Columns:
+    f, mask = (block["beta_exposure"] / block["se_exposure"]).square(), block["mask"]
+    columns = {"mean_f": f.sum(1) / block["n_snps"], "min_f": f.masked_fill(~mask, math.inf).amin(1)}
+    return columns | {"n_weak": ((f < 10) & mask).sum(1).double()}
+
+
+def strength(block: Block) -> Found:
+    (x, sx, _, sy), used = block.pair(), block["mask"].double()
+    shares = {"i2_gx": i2_gx(x, sx, sy, used, used), "i2_gx_unweighted": i2_gx(x, sx, used, used, used)}
+    return f_statistics(block) | blank(shares, block["n_snps"] < 2), {}
+
+
+def about_origin(block: Block) -> Found:
+    """The random-effects line through the origin, with Cochran's Q."""
+    sums, status = block_sums(_by_side(block))
+    status = flag(Status.NO_EXPOSURE_EFFECT, sums.xx == 0, status)
+    line, df = sums.line(), (block["n_snps"] - 1).double()
+    columns = blank(normal_term(line.slope, line.se(df)), status != 0)
+    return columns | _heterogeneity(line.q, df, flag(Status.TOO_FEW_VARIANTS, df < 1, status)), {}
+
+
+def about_intercept(block: Block) -> Found:
+    """The intercept of Egger's line, with Rücker's Q."""
+    block = _by_side(block)
+    line = line_with_intercept(block, lambda: block_sums(block)[0])
+    columns = {"intercept": line.intercept, "intercept_se": line.intercept_se}
+    columns |= p_columns(t_log_p(line.intercept / line.intercept_se, line.df), "intercept_")
+    return blank(columns, line.status != 0) | _heterogeneity(line.q, (line.n - 2).clamp(min=0), line.status), {}
+
+
+def _by_side(block: Block) -> Block:
+    """A flat block with the flags that the closed forms take from a clean one."""
+    used = block["mask"].double()
+    x, y = block["beta_exposure"] * used, block["beta_outcome"] * used
+    columns = {"beta_exposure": x, "beta_outcome": y, "used_exposure": used, "used_outcome": used}
+    return Block(block.columns | columns, block.declared, block.index)
+
+
+def _heterogeneity(q: Tensor, df: Tensor, status: Tensor) -> Columns:
+    columns = {"q": q, **p_columns(chi2_log_p(q, df.clamp(min=1)), "q_"), "i2": (1 - df / q).clamp(min=0)}
+    return blank(columns, status != 0) | {"df": df, "status": status}
+
+
+def single_variant(block: Block) -> Found:
+    ratios = Ratios.of_block(block)
+    columns = normal_term(ratios.ratio, ratios.first_order.sqrt()) | {"se_second_order": ratios.second_order.sqrt()}
+    return {}, blank(columns, ~ratios.used) | {"f": (block["beta_exposure"] / block["se_exposure"]).square()}
+
+
+def leave_one_out(block: Block) -> Found:
+    x, _, y, sy = block.pair()
+    sums = Sums.without_each(x / sy, y / sy)
+    line = sums.line()
+    return {}, blank(normal_term(line.slope, line.se((block["n_snps"][:, None] - 2).double())), sums.xx == 0)
+
+
+def steiger(block: Block, each: bool = True) -> Found:
+    mask, f = block["mask"], (block.stacked("beta") / block.stacked("se")).square().transpose(0, 1)
+    sizes = torch.stack([block["n_exposure"], block["n_outcome"]]) * mask
+
+    def test(r2: Tensor, n: Tensor) -> Columns:
+        z = (r2[0].sqrt().atanh() - r2[1].sqrt().atanh()).abs() / (1 / (n - 3)).sum(0).sqrt()
+        columns = {"r2_exposure": r2[0], "r2_outcome": r2[1], "correct_direction": (r2[0] > r2[1]).double()}
+        return columns | {"z": z, **p_columns(normal_log_p(z))}
+
+    r2 = f / (f + sizes - 2) * mask
+    pairs = test(r2.sum(2), sizes.sum(2) / block["n_snps"])
+    status = flag(Status.NUMERICAL_FAILURE, ~pairs["z"].isfinite(), torch.zeros_like(mask[:, 0], dtype=torch.int8))
+    return pairs | {"status": status}, test(r2, sizes) | {"correct_direction": r2[0] > r2[1]} if each else {}

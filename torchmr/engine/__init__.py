@@ -1,0 +1,1 @@
+"""What every method stands on: its base class, the driver, likelihood modules, LD, backgrounds and regression."""

@@ -1,0 +1,50 @@
+"""The columns of a term of the results table."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchmr.data.arrays import is_concrete
+from torchmr.data.block import Block
+from torchmr.data.status import Status, flag
+from torchmr.inference.tails import Z_95, normal_log_p, t_95, t_log_p
+
+Columns = dict[str, Tensor]
+
+
+def p_columns(log_p: Tensor, prefix: str = "") -> Columns:
+    return {f"{prefix}pvalue": log_p.exp(), f"{prefix}neg_log10_p": (log_p / math.log(10)).abs()}
+
+
+def normal_term(estimate: Tensor, se: Tensor, log_p: Tensor | None = None) -> Columns:
+    """The standard columns for a normal estimate. `log_p` replaces the Wald test."""
+    interval = {"ci_low": estimate - Z_95 * se, "ci_high": estimate + Z_95 * se}
+    test = p_columns(normal_log_p(estimate / se) if log_p is None else log_p)
+    return {"estimate": estimate, "se": se, **interval, **test}
+
+
+def t_term(estimate: Tensor, se: Tensor, df: Tensor) -> Columns:
+    """The standard columns for an estimate referred to the t distribution."""
+    half = t_95(df) * se
+    interval = {"ci_low": estimate - half, "ci_high": estimate + half}
+    return {"estimate": estimate, "se": se, **interval, **p_columns(t_log_p(estimate / se, df))}
+
+
+def screen_exposure(block: Block, status: Tensor) -> Tensor:
+    return flag(Status.NO_EXPOSURE_EFFECT, (block["beta_exposure"] == 0).all(1), status)
+
+
+def no_answer(values: Tensor) -> float:
+    """What stands for no answer: NaN, False, or -1 for a code."""
+    return math.nan if values.is_floating_point() else False if values.dtype == torch.bool else -1
+
+
+def blank(columns: Columns, failed: Tensor) -> Columns:
+    """The columns without the answers of the pairs that failed."""
+    if failed.is_cpu and is_concrete(failed) and not failed.any():  # on a GPU, asking would cost more than it saves
+        return dict(columns)
+    return {
+        name: value.masked_fill(failed.view((*failed.shape, *[1] * (value.ndim - failed.ndim))), no_answer(value))
+        for name, value in columns.items()
+    }

@@ -1,0 +1,238 @@
+"""The pipeline's first stage: each exposure's variants, as an exposure piece of `io.grid`."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from torchmr.gwas.alleles import match
+from torchmr.gwas.clump import IN_LD, clump
+from torchmr.gwas.context import Context, Stack, describe, describe_failure, stacked
+from torchmr.gwas.harmonise import Partners, Reasons
+from torchmr.gwas.lookup import IndexedGwas, refuse
+from torchmr.gwas.reading import Member, Reader, Record, new_record
+from torchmr.gwas.reference import find_proxies, signed_ld
+from torchmr.gwas.variants import completed
+from torchmr.io.grid import Entry
+from torchmr.io.gwas.read import narrowed, parse_region
+from torchmr.io.gwas.values import COLUMNS
+from torchmr.io.gwas.wanted import Wanted
+from torchmr.io.pieces import Piece
+from torchmr.io.studies import Study
+
+# Without a panel, a file must hold instruments that are already chosen.
+MOST_GIVEN_ROWS, MOST_GIVEN_VARIANTS, CLOSE = 1_000_000, 10_000, 100_000
+NOT_CHOSEN = "so it does not look like instruments that are already chosen. Give a reference panel (--ld) to clump it."
+
+
+class Selected(NamedTuple):
+    """One variant set's candidates but for those in LD with a stronger one, and how many those are."""
+
+    table: pd.DataFrame
+    linked: int = 0
+
+
+class Problem(NamedTuple):
+    """An exposure, or several that are selected together."""
+
+    members: list[Member]
+    sets: list[Selected]
+    matrices: dict[str, np.ndarray]
+    proxies: pd.DataFrame | None
+
+
+def choose(units: Sequence[Sequence[Study]], context: Context) -> Piece:
+    return _Chooser(units, context).piece()
+
+
+class _Chooser:
+    def __init__(self, units: Sequence[Sequence[Study]], context: Context) -> None:
+        self.units, self.context, self.settings = units, context, context.settings
+        self.reader = Reader([study for unit in units for study in [*unit, *self._selecting(unit)]], context.cache)
+        self.nothing = completed(pd.DataFrame({"snp": []}), "", ())
+        self.stacks = {name: Stack() for name in ("variants", "ld", "proxies", "companions", "backgrounds")}
+        self.entries: list[Entry] = []
+
+        has_region = any(each["region"] for each in self.settings.sets)
+        windows = [parse_region(study.region) for unit in units for study in unit] if has_region else []
+        self.spans = tuple(window[1:] for window in windows if window)
+        limits = [each["p"] for each in self.settings.sets if not each["region"]]
+        if context.panel is None and None in limits:
+            self.candidates = Wanted(most=MOST_GIVEN_ROWS)
+        else:
+            self.candidates = Wanted.rows_of([context.random], max(limits, default=None), self.spans)
+
+    def _selecting(self, unit: Sequence[Study]) -> list[Study]:
+        """The studies to select from, unless those are the exposure's own."""
+        own = [Study(f"{study.name} selection", study.select) for study in unit if study.select]
+        return own or [Study(**each) for each in self.settings.select]
+
+    def piece(self) -> Piece:
+        inputs = [self._add_unit(number, unit) for number, unit in enumerate(self.units)]
+        extras = stacked(self.stacks)
+        return Piece(extras.pop("variants"), {"entries": self.entries, "inputs": inputs, "extras": [*extras]}, extras)
+
+    def _add_unit(self, number: int, unit: Sequence[Study]) -> list[Record]:
+        own = [new_record("exposure", study) for study in unit]
+        others = [new_record("selection", study) for study in self._selecting(unit)]
+        problems: list[Problem] = []
+        with self.context.guard(others + own):
+            problems = self._problems(unit, own, others)
+        for problem in problems:
+            self._add_problem(number, problem)
+        if problems:
+            first = [problem.sets[0] for problem in problems]
+            linked = sum(each.linked for each in first)
+            reasons = Counter(reason for each in first for reason in each.table["dropped"].dropna())
+            own[0] |= {"candidates": sum(len(each.table) for each in first) + linked, "in_ld": linked}
+            own[0]["dropped"] = dict(reasons)
+        else:
+            names = [study.name for study in unit]
+            entry = describe_failure(number, names, names if self.settings.joint else ["exposure"], others + own)
+            self.entries.append(entry | {"ld": {}})
+            self.stacks["variants"].add(self.nothing.assign(group=0, unsigned=self.nothing["dropped"]))
+        return own + others
+
+    def _read(self, studies: Sequence[Study], records: list[Record], wanted: Wanted) -> list[Member]:
+        found = (self.reader.members(study, record, wanted) for study, record in zip(studies, records, strict=True))
+        return [member for members in found for member in members]
+
+    def _problems(self, unit: Sequence[Study], own: list[Record], others: list[Record]) -> list[Problem]:
+        selecting, joint = self._selecting(unit), self.settings.joint
+        if not selecting and not joint:  # the one reading serves both for selecting and for the effects
+            members = self._read(unit, own, self.candidates)
+            return [self._problem([each], self._select([each], each.study.region), True) for each in members]
+
+        sources = self._read(selecting or unit, others or own, self.candidates)
+        by_trait = len(sources) > len(selecting) == 1 and not joint
+        groups = {source.name: [source] for source in sources} if by_trait else {"": sources}
+        selections = {name: self._select(group, unit[0].region) for name, group in groups.items()}
+        tables = [each.table for sets in selections.values() for each in sets if each is not None]
+        proxies = [self._proxies(tables)] if joint else []
+        members = self._read(unit, own, Wanted.rows_of([*tables, *proxies, self.context.random], None, self.spans))
+        if joint:
+            return [self._problem(members, selections[""], False)]
+        for member in members if by_trait else ():
+            if member.name not in selections:
+                raise ValueError(f"{selecting[0].file} holds several traits, and none of them is {member.name}.")
+        return [self._problem([each], selections[each.name if by_trait else ""], False) for each in members]
+
+    def _select(self, sources: list[Member], region: str | None) -> list[Selected | None]:
+        """For each variant set that is not a whole region, which is the exposure's own."""
+        tables = [narrowed(source.gwas, parse_region(source.study.region or region)) for source in sources]
+        return [None if each["region"] else self._instruments(tables, each["p"]) for each in self.settings.sets]
+
+    def _instruments(self, tables: list[pd.DataFrame], p: float | None) -> Selected:
+        settings, panel = self.settings, self.context.panel
+        if panel is None or p is None:
+            return Selected(_as_given(tables, p))
+        table = clump(tables, panel, p, settings.r2, settings.kb, keep_dropped=True, missing=settings.missing)
+        linked = table["dropped"].eq(IN_LD).to_numpy(bool, na_value=False)
+        return Selected(table[~linked].reset_index(drop=True), int(linked.sum()))
+
+    def _problem(self, members: list[Member], selected: list[Selected | None], own_rows: bool) -> Problem:
+        """`own_rows` says that the selected rows are the exposure's own, and have been checked against the panel."""
+        first, panel, sets, matrices = members[0], self.context.panel, [], {}
+        if len({member.name for member in members}) < len(members):
+            raise ValueError("Exposures that are fitted together need names of their own.")
+        for kind, each in zip(self.settings.sets, selected, strict=True):
+            if each is None:
+                table = completed(narrowed(first.gwas, _window(first)).sort_values("pos", kind="stable"), "", ())
+            else:
+                table = (
+                    each.table if own_rows else _from_exposure(each.table, completed(first.gwas, "", ()), first.name)
+                )
+            if panel is not None and (each is None or not own_rows):
+                panel.check_frequencies(table)
+            table = _trusted(table)
+            if kind["ld"] and panel is not None:
+                kept = table["dropped"].isna().to_numpy()
+                matrices[kind["name"]], reasons = signed_ld(table[kept], panel, self.settings.palindromes)
+                table["unsigned"] = pd.Series(reasons, table.index[kept], "string")
+            sets.append(Selected(table, 0 if each is None else each.linked))
+        if panel is not None:
+            for later in members[1:]:
+                panel.check_frequencies(later.gwas)
+        return Problem(members, sets, matrices, self._proxies([each.table for each in sets]))
+
+    def _proxies(self, tables: list[pd.DataFrame]) -> pd.DataFrame | None:
+        """For the instruments. A region has all of its variants, and needs none."""
+        settings, panel = self.settings, self.context.panel
+        if settings.proxy_r2 is None or panel is None:
+            return None
+        if len(tables) == len(settings.sets):
+            tables = [table for table, kind in zip(tables, settings.sets, strict=True) if not kind["region"]]
+        variants = pd.concat([self.nothing, *tables], ignore_index=True)
+        return find_proxies(variants[variants["dropped"].isna()], panel, settings.proxy_r2)
+
+    def _add_problem(self, unit: int, problem: Problem) -> None:
+        members, stacks = problem.members, self.stacks
+        entry = describe(unit, members, [member.name for member in members] if self.settings.joint else ["exposure"])
+        for place, each in enumerate(problem.sets):
+            table = each.table[[*COLUMNS, "dropped"]]
+            unsigned = each.table.get("unsigned", pd.Series(pd.NA, table.index, "string"))
+            stacks["variants"].add(table.assign(group=len(self.entries) * len(problem.sets) + place, unsigned=unsigned))
+        entry["ld"] = {
+            name: stacks["ld"].add(pd.DataFrame({"r": r.ravel()}))[0] for name, r in problem.matrices.items()
+        }
+        entry["background"] = [stacks["backgrounds"].add(table) for table in self.context.backgrounds(members)]
+        entry["companions"] = [stacks["companions"].add(_trusted(each.gwas)[list(COLUMNS)]) for each in members[1:]]
+        if problem.proxies is not None:
+            stacks["proxies"].add(problem.proxies)
+        if problem.sets[0].table.empty:
+            entry["reason"] = _why_empty(self.settings.sets[0], members[0].study.region)
+        self.entries.append(entry)
+
+
+def _why_empty(variant_set: dict[str, Any], region: str | None) -> str:
+    strength = "" if variant_set["region"] or variant_set["p"] is None else f" with a p up to {variant_set['p']:g}"
+    return f"The exposure has no variant{strength}{f' in {region}' if region else ''}."
+
+
+def _window(member: Member) -> tuple[str, int, int]:
+    window = parse_region(member.study.region)
+    if window is None:
+        raise ValueError(
+            f"A method needs a whole region, and {member.name or 'the exposure'} has none. Give --region CHR:FROM-TO, "
+            "or a manifest with the column region."
+        )
+    return window
+
+
+def _trusted(gwas: pd.DataFrame) -> pd.DataFrame:
+    """A stored table could not carry a doubt about the frequencies, so they are left out."""
+    return gwas.assign(eaf=np.nan) if gwas.attrs.get("eaf_inverted") else gwas
+
+
+def _as_given(tables: list[pd.DataFrame], p: float | None) -> pd.DataFrame:
+    """Instruments that are already chosen. Fitting a GWAS's linked variants as independent would be far too sure."""
+    source = tables[0].attrs.get("source", "The exposure")
+    table = completed(pd.concat(tables, ignore_index=True), source, ())
+    if p is not None:
+        table = table[table["neg_log10_p"] >= -math.log10(p)]
+    table = (table.drop_duplicates("snp") if len(tables) > 1 else table).reset_index(drop=True)
+    if len(table) > MOST_GIVEN_VARIANTS:
+        raise ValueError(f"{source} has {len(table):,} variants, {NOT_CHOSEN}")
+    places = np.unique(IndexedGwas(table).places.ordered)
+    near = np.pad(np.diff(places) < CLOSE, 1)
+    if 2 * np.count_nonzero(near[:-1] | near[1:]) > len(table):
+        raise ValueError(f"Most variants of {source} lie within {CLOSE // 1000} kb of another, {NOT_CHOSEN}")
+    if len(table) >= 20 and (table["neg_log10_p"] < 2).mean() > 0.8:
+        raise ValueError(f"Most variants of {source} have a p above 0.01, {NOT_CHOSEN}")
+    return table
+
+
+def _from_exposure(selected: pd.DataFrame, exposure: pd.DataFrame, name: str) -> pd.DataFrame:
+    """The exposure's own records of variants that another GWAS selected. Only their identity is taken from that."""
+    name = name or "exposure"
+    ours, theirs, reasons = IndexedGwas(selected), IndexedGwas(exposure), Reasons(selected["dropped"])
+    partners = Partners.find(ours, theirs, ("The selection GWAS", name))
+    refuse(partners.troubles)
+    partners.mark(reasons, name)
+    found = match(ours.records.without_frequency(), theirs.records.take(partners.rows), "forward")
+    reasons.mark((found.sign == 0) & ~found.exact, f"{name}: alleles do not match the selected variant's")
+    table = exposure.reindex(partners.rows).reset_index(drop=True)
+    return table.assign(snp=table["snp"].fillna(selected["snp"]), dropped=reasons.column().astype("string"))

@@ -1,0 +1,106 @@
+"""Reading the pipeline's studies: each file once, split into its traits, with a record of what was found."""
+
+import errno
+import os
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from torchmr.io.checksums import checksum
+from torchmr.io.gwas.read import has_traits, read_rows
+from torchmr.io.gwas.wanted import Wanted
+from torchmr.io.notes import collecting
+from torchmr.io.studies import Study
+
+PASSING = (errno.ESTALE, errno.ETIMEDOUT, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+Record = dict[str, Any]  # what is known of one input
+
+
+class Member(NamedTuple):
+    """One trait of a study's file."""
+
+    name: str
+    gwas: pd.DataFrame
+    study: Study
+    scale: str | None
+    identity: list[Any]  # which is the same only for the same numbers
+
+
+def new_record(role: str, study: Study) -> Record:
+    known = {"role": role, "name": study.name, "file": study.file}
+    return known | dict.fromkeys(("sha256", "format", "scale", "error")) | {"notes": []}
+
+
+class Reader:
+    """Reads some studies. Those that share a file share its reading, for the same `Wanted`."""
+
+    def __init__(self, studies: Sequence[Study], cache: bool) -> None:
+        self.cache, self.uses = cache, Counter(study.reading for study in studies)
+        self.kept: dict[tuple[Any, ...], tuple[pd.DataFrame, dict[str, Any]]] = {}
+
+    def whole(self, study: Study, wanted: Wanted) -> tuple[pd.DataFrame, dict[str, Any]]:
+        """The wanted rows of the file, of all its traits if other studies will ask for them, and what it says."""
+        path, shared = Path(study.file), self.uses[study.reading] > 1
+        trait = None if shared and study.trait is not None and has_traits(path, study.columns) else study.trait
+        key = study.reading, trait, wanted
+        if key in self.kept:
+            return self.kept[key]
+        gwas = read_rows(path, wanted, study.columns, None, trait, study.n, study.case_fraction, self.cache)
+        found = {str(key): value for key, value in gwas.attrs.items()}
+        gwas.attrs = {}
+        found["sha256"] = found.get("sha256") or checksum(path)
+        found["rows"] = gwas.groupby("trait", sort=False).indices if "trait" in gwas else {}
+        if shared:
+            self.kept[key] = gwas, found
+        return gwas, found
+
+    def members(self, study: Study, record: Record, wanted: Wanted) -> list[Member]:
+        return self.split(study, record, *self.whole(study, wanted))
+
+    def split(self, study: Study, record: Record, gwas: pd.DataFrame, found: dict[str, Any]) -> list[Member]:
+        """A file of one trait keeps its study's name, if it has one. The traits of other files have their own."""
+        traits, scale = found["traits"], study.scale or found["scale"]
+        if study.trait is not None and traits and study.trait not in traits:
+            raise ValueError(f"{study.file} has no trait {study.trait}.")
+        record |= {"format": found["description"], "scale": scale, "sha256": found["sha256"]}
+        if len(traits) > 1 and study.trait is None and (gwas["trait"].isna() & gwas["beta"].notna()).any():
+            raise ValueError(f"{study.file} holds several traits, and some rows name none. Name it in every row.")
+        if study.trait is None and len(traits) > 1:
+            record["traits"] = len(traits)
+        members = []
+        for trait in traits if study.trait is None and traits else [study.trait]:
+            own = gwas.take(found["rows"].get(trait, [])) if len(traits) > 1 else gwas
+            own = own.drop(columns="trait", errors="ignore").reset_index(drop=True)
+            name = (trait if study.trait is None and len(traits) > 1 else study.name or trait) or ""
+            own.attrs = {"source": name or study.file}
+            members.append(Member(name, own, study, scale, [found["sha256"], trait, found["columns"].get("beta")]))
+        return members
+
+
+@contextmanager
+def recording(records: list[Record], present: Container[str]) -> Iterator[None]:
+    """Keep cautions and any failure with the inputs. Trouble with the machine stops the run, which can resume.
+
+    So does the absence of a file that was `present` when the work was planned, as when a mount is lost.
+    """
+    notes: list[str] = []
+    try:
+        with collecting(notes):
+            yield
+    except Exception as error:
+        unread, cause = next((record for record in records if not record["sha256"]), records[0]), error.__context__
+        if isinstance(error, FileNotFoundError):
+            if unread["file"] in present and not os.path.exists(unread["file"]):
+                raise
+        elif (
+            isinstance(error, OSError | MemoryError)
+            or isinstance(cause, MemoryError)
+            or getattr(cause, "errno", 0) in PASSING
+        ):
+            raise
+        unread["error"] = str(error) if isinstance(error, ValueError | OSError) else f"{unread['file']}: {error!r}"
+    records[0]["notes"] = list(dict.fromkeys(notes))

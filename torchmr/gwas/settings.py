@@ -1,0 +1,82 @@
+"""The settings that decide which variants the pipeline gives, in a form that JSON holds."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torchmr import defaults
+from torchmr.data.declarations import INSTRUMENTS, Needs
+from torchmr.data.options import between, one_of, seed_number, whole_number
+
+
+@dataclass(frozen=True)
+class Settings:
+    p: float | None  # None takes instruments as they are given
+    r2: float
+    kb: float
+    missing: Any
+    palindromes: Any
+    proxy_r2: float | None
+    seed: int
+    sets: list[dict[str, Any]]  # each has a name, a p, whether it is a region, and whether it gets its LD
+    background: int  # how many variants are drawn
+    backgrounds: list[str]  # their kinds
+    select: list[dict[str, Any]]  # the studies to select from, if not the exposure's own
+    joint: bool  # whether the exposures are one problem
+    grouped: bool  # whether the outcomes are
+
+    @classmethod
+    def make(
+        cls,
+        needs: Sequence[Needs],
+        has_panel: bool,
+        *,
+        p: float | None,
+        r2: float,
+        kb: float,
+        missing: str,
+        palindromes: str,
+        proxy_r2: float | None,
+        background: int | None,
+        seed: int,
+        select: list[dict[str, Any]],
+        joint: bool,
+        grouped: bool,
+        ld_matrix: bool = False,
+    ) -> "Settings":
+        """Checked settings that give each method what it needs. By default, there is a background if one is used."""
+        p = defaults.P if p is None and has_panel else p
+        p = None if p is None else between("p", p, 1e-320, 1, ends=True)
+        sets: dict[str, dict[str, Any]] = {
+            each.variant_set: {"p": each.p or p, "region": each.region, "ld": each.ld == "required"}
+            for each in sorted(needs, key=lambda each: each.variant_set != INSTRUMENTS) or [Needs()]
+        }
+        next(iter(sets.values()))["ld"] |= ld_matrix
+        kinds: list[str] = sorted({each.background for each in needs if each.background})
+        if background is None:
+            background = defaults.BACKGROUND_VARIANTS if kinds and has_panel else 0
+        if not has_panel:
+            wants = {
+                "Proxies need": proxy_r2 is not None,
+                "A background needs": bool(background),
+                "LD needs": any(each["ld"] for each in sets.values()),
+                "Clumping needs": (r2, kb, missing) != (defaults.R2, defaults.KB, defaults.MISSING),
+            }
+            for what in filter(wants.get, wants):
+                raise ValueError(f"{what} a reference panel. Give one with --ld.")
+        return cls(
+            p,
+            between("r2", r2, 0, 1, ends=True),
+            between("kb", kb, 0, math.inf),
+            one_of("missing", missing, "drop", "distance"),
+            one_of("palindromes", palindromes, "frequency", "forward", "drop"),
+            None if proxy_r2 is None else between("proxy_r2", proxy_r2, 0.1, 1, ends=True),
+            seed_number(seed),
+            [{"name": name, **each} for name, each in sets.items()],
+            whole_number("background", background, 1, 10**6, or_zero=True),
+            (kinds or ["pruned"]) if background else [],
+            select,
+            joint,
+            grouped,
+        )

@@ -1,0 +1,1 @@
+"""Bytes to checked tables and back: instrument tables, GWAS files and the results folder."""

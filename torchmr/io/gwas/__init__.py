@@ -1,0 +1,1 @@
+"""GWAS files: their formats, the stream that reads them, and the cache."""

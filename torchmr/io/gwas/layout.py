@@ -1,0 +1,93 @@
+"""Decide from a header which format a file has, and which column plays which role."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from torchmr.data.table import TableError
+from torchmr.io.gwas.formats import FORMATS, ROLES, USUAL, Format, plain
+
+VCF_FIELDS = ("ES", "SE", "LP", "AF", "SS", "EZ")
+KNOWN = {name for names in USUAL.values() for name in names.split()} | {"a1", "a2", "ref", "alt", "allele1", "allele2"}
+
+
+@dataclass
+class Layout:
+    format: Format
+    columns: dict[str, str]  # role to the file's own name
+    scale: str | None
+    n: float | None = None  # from the header, for rows that have none
+    numbered_alleles: bool = False  # 1, 2, 3, 4 for A, C, G, T
+    sample: str | None = None  # a VCF's column
+    notes: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        taken = ", ".join(f"{role} = {name}" for role, name in self.columns.items())
+        alleles = "; effect allele = ALT in the variant" if self.format.alleles_in_variant else ""
+        return f"{self.format.name}; {taken}{alleles}"
+
+
+def detect(names: Sequence[str], source: str, given: Mapping[str, str | None], comments: str = "") -> Layout:
+    spelled = {plain(name): name for name in reversed(names)}
+
+    def find(pattern: str) -> str | None:
+        return next((spelled[name] for name in spelled if pattern and fnmatchcase(name, pattern)), None)
+
+    found = next(each for each in FORMATS if all(map(find, each.signature.split())))
+    if found.name == "LDSC" and (find("beta") or find("or")):  # any table might have those five columns
+        found = FORMATS[-1]
+    if found.name == "GWAS-VCF":
+        spelled = {name: own for name, own in spelled.items() if name in ("chrom", "pos", "id", "ref", "alt")}
+        spelled |= {plain(name): name for name in VCF_FIELDS}
+    choices = {role: usual.split() for role, usual in USUAL.items()}
+    choices |= {role: own.split("|") for role, _, own in (entry.partition("=") for entry in found.columns.split())}
+    columns = {
+        role: name for role, options in choices.items() if (name := next(filter(None, map(find, options)), None))
+    }
+
+    for role, name in given.items():
+        if role not in ROLES:
+            raise ValueError(f"There is no column role {role!r}. The roles are: {', '.join(ROLES)}.")
+        if name is not None and plain(name) not in spelled:
+            raise TableError(f"{source} has no column {name}. Its columns are: {', '.join(names)}.")
+    named = {role: spelled[plain(name)] for role, name in given.items() if name is not None}
+    if "effect_allele" in named and named["effect_allele"] != columns.get("effect_allele"):
+        # What the format said of the other allele and of the frequency was about its own effect allele.
+        if columns.get("other_allele") == named["effect_allele"] and "effect_allele" in columns:
+            columns["other_allele"] = columns["effect_allele"]
+        for role in ("eaf", "allele_count") if "effect_allele" in columns else ():
+            columns.pop(role, None)
+        found = found._replace(alleles_in_variant=False)
+    columns = {role: name for role, name in columns.items() if role not in given and name not in named.values()} | named
+    if "effect_allele" in named and "other_allele" not in columns and "other_allele" not in given:
+        twins = {"a1": "a2", "a2": "a1", "allele1": "allele2", "allele2": "allele1", "alt": "ref", "ref": "alt"}
+        columns |= {"other_allele": twin} if (twin := find(twins.get(plain(named["effect_allele"]), ""))) else {}
+    for role in {role for role, name in columns.items() if sum(plain(other) == plain(name) for other in names) > 1}:
+        raise TableError(f"{source} has the column {columns[role]} more than once. Keep one of them.")
+    _check(columns, found, names, source)
+
+    counts = [float(n) for name in names for n in re.findall(r"(?i)^FRQ_[AU]_(\d+)$", name)]
+    counts += map(float, re.findall(r"Total(?:Cases|Controls)=([\d.]+)", comments))
+    binary = "StudyType=CaseControl" in comments or (found.name == "SAIGE" and "n_case" in columns)
+    scale = found.scale or ("log_odds" if binary else "linear" if "StudyType=Continuous" in comments else None)
+    return Layout(found, columns, scale, sum(counts) if 0 < len(counts) <= 2 else None)
+
+
+def _check(columns: Mapping[str, str], found: Format, names: Sequence[str], source: str) -> None:
+    has = set(columns)
+    if not has & {"beta", "odds_ratio", "z"}:
+        role, problem = "beta", "no effect (beta, odds ratio or z)"
+    elif not has & {"se", "z", "p", "neg_log10_p", "ln_p"} and not has >= {"ci_low", "ci_high"}:
+        role, problem = "se", "no standard error, interval or p-value"
+    elif not has & {"snp", "variant"} and not has >= {"chrom", "pos"}:
+        role, problem = "snp", "no variant id, and no chromosome and position"
+    elif "effect_allele" not in has and not found.alleles_in_variant:
+        role, problem = "effect_allele", "a header that does not say which allele the effect is for"
+    else:
+        return
+    raise TableError(
+        f"{source} has {problem}. Its columns are: {', '.join(name[:40] for name in names[:60])}. "
+        f"Check the study's notes, and name the column with columns={{'{role}': NAME}}, "
+        f"or on the command line --column {role}=NAME."
+    )

@@ -1,0 +1,49 @@
+"""The options that say how a table's studies or traits relate, in a form that JSON holds."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from torchmr.data.batch import Batch
+from torchmr.data.grouped import GroupedPairs
+from torchmr.data.ragged import VariantRows
+from torchmr.data.table import Table
+from torchmr.data.traits import Traits
+from torchmr.io.tables import read_correlations
+
+ALLOWED: dict[type, tuple[str, ...]] = {
+    GroupedPairs: ("proportion", "noise_corr"),
+    Traits: ("traits", "stages", "noise_corr"),
+}
+
+
+def make_relations(
+    kind: type[Batch],
+    proportion: Mapping[str, float] | None = None,
+    traits: Sequence[str] | None = None,
+    stages: Sequence[float] | None = None,
+    noise_corr: Any = None,
+) -> dict[str, Any]:
+    options = {"proportion": proportion, "traits": traits, "stages": stages, "noise_corr": noise_corr}
+    given = {option: value for option, value in options.items() if value is not None}
+    for option in (option for option in given if option not in ALLOWED.get(kind, ())):
+        raise ValueError(f"--{option.replace('_', '-')} does not apply to a method that takes {kind.__name__}.")
+    if isinstance(noise_corr, str | Path):
+        given["noise_corr"] = read_correlations(Path(noise_corr))
+    plain: dict[str, Any] = {
+        "proportion": lambda shares: {str(name): float(share) for name, share in shares.items()},
+        "traits": list,
+        "stages": lambda values: list(map(float, values)),
+        "noise_corr": lambda matrix: pd.DataFrame(matrix).to_dict("split"),
+    }
+    return {option: plain[option](value) for option, value in given.items()}
+
+
+def build(kind: type[Batch], relations: Mapping[str, Any], source: Table | VariantRows) -> Batch:
+    """A batch from a user's table, or from rows that are already checked."""
+    options = {"names" if option == "traits" else option: value for option, value in relations.items()}
+    if "noise_corr" in options:
+        options["noise_corr"] = pd.DataFrame(**options["noise_corr"])
+    return kind.from_table(source, **options) if isinstance(source, Table) else kind.from_rows(source, **options)

@@ -1,0 +1,173 @@
+"""Which GWAS files the pipeline reads, from paths, globs, mappings or a manifest."""
+
+import glob
+import logging
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from torchmr.data.columns import SCALES
+from torchmr.data.options import between, one_of
+from torchmr.data.table import MISSING, Table, TableError
+from torchmr.io.gwas.formats import ROLES
+from torchmr.io.gwas.read import parse_region
+from torchmr.io.tables import as_table
+
+log = logging.getLogger("torchmr")
+File = str | os.PathLike[str]
+Studies = File | Iterable[File] | Mapping[str, File] | pd.DataFrame
+
+SUFFIX = r"(?i)(\.(b?gz|[ct]sv|txt|parquet|pq|vcf|fastgwa|regenie|ma|sumstats|h))+$"
+SPELLINGS = {
+    "file": ("file", "path", "filename"),
+    "name": ("name",),
+    "n": ("n", "sample_size", "samplesize"),
+    **{option: (option,) for option in ("role", "trait", "case_fraction", "region", "scale", "select")},
+}
+# Other roles need "column_" before them, since a manifest's own `p` or `n_case` is more likely a number.
+BARE_ROLES = ("snp", "effect_allele", "other_allele", "beta", "se", "eaf", "odds_ratio")
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    file: str
+    columns: dict[str, str | None] = field(default_factory=dict)
+    trait: str | None = None
+    n: float | None = None
+    case_fraction: float | None = None
+    region: str | None = None  # where an exposure's instruments are selected
+    scale: str | None = None
+    select: str | None = None  # another GWAS in which an exposure's instruments are selected
+
+    def __post_init__(self) -> None:
+        for role in set(self.columns) - set(ROLES):
+            raise ValueError(f"There is no column role {role!r}. The roles are: {', '.join(ROLES)}.")
+        if self.n is not None:
+            between(f"n of {self.name}", self.n, 1, np.inf)
+        if self.case_fraction is not None:
+            between(f"case_fraction of {self.name}", self.case_fraction, 0, 1)
+        one_of(f"scale of {self.name}", self.scale, None, *SCALES)
+        parse_region(self.region)
+
+    @property
+    def reading(self) -> tuple[Any, ...]:
+        """What studies have in common if one reading of a file serves them all."""
+        return self.file, tuple(sorted(self.columns.items())), self.n, self.case_fraction
+
+
+def gather(
+    exposures: Studies | None,
+    outcomes: Studies | None,
+    manifest: File | pd.DataFrame | None,
+    columns: Mapping[str, Any],
+    region: str | None = None,
+) -> tuple[list[Study], list[Study]]:
+    """The exposures and the outcomes. `columns` and `region` apply to every file that does not name its own."""
+    sides = {"exposure": list(_listed(exposures)), "outcome": list(_listed(outcomes))}
+    if manifest is not None:
+        table = as_table(manifest, sum(SPELLINGS.values(), ()))
+        table.require(["role"])
+        for row, study in _manifest(
+            table, Path() if isinstance(manifest, pd.DataFrame) else Path(manifest).expanduser().parent
+        ):
+            role = str(table.cells("role").iloc[row]).strip().lower()
+            if role not in (*sides, "both"):
+                raise table.error("role", row, "is not exposure, outcome or both.")
+            for side in sides if role == "both" else [role]:
+                sides[side].append(study)
+    first, second = (
+        [replace(study, columns={**columns, **study.columns}) for study in _named(studies, side)]
+        for side, studies in sides.items()
+    )
+    return [replace(study, region=study.region or region) for study in first], second
+
+
+def selection_studies(given: Studies | None, columns: Mapping[str, Any]) -> list[Study]:
+    studies = list(_listed(given))
+    return [replace(study, columns={**columns, **study.columns}) for study in studies and _named(studies, "selection")]
+
+
+def _listed(given: Studies | None) -> Iterator[Study]:
+    if isinstance(given, pd.DataFrame):
+        yield from (study for _, study in _manifest(Table.from_frame(given), Path()))
+    elif isinstance(given, Mapping):
+        yield from (Study(str(name), absolute(path)) for name, path in given.items())
+    elif given is not None:
+        for entry in [given] if isinstance(given, str | os.PathLike) else given:
+            text = os.path.expanduser(entry)
+            name, equals, path = text.partition("=")
+            if os.path.exists(text):
+                yield Study("", absolute(text))
+            elif matches := sorted(glob.glob(text, recursive=True)):
+                yield from (Study("", absolute(match)) for match in matches)
+            elif equals:
+                yield Study(name, absolute(path))
+            elif glob.has_magic(text):
+                raise FileNotFoundError(f"No file matches {entry}.")
+            else:
+                yield Study("", absolute(text))
+
+
+def absolute(path: File) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _manifest(table: Table, base: Path) -> Iterator[tuple[int, Study]]:
+    found = {option: next((name for name in names if name in table), "") for option, names in SPELLINGS.items()}
+    table.require([found["file"] or "file"])
+    roles = {name: role for name in table.names if (role := re.sub(r"^col(umn)?_|_col(umn)?$", "", name)) != name}
+    roles |= {name: name for name in BARE_ROLES if name in table}
+    if unused := [name for name in table.names if name and name not in (*found.values(), *roles)]:
+        log.info("%s: these columns are not used: %s.", table.source, ", ".join(unused))
+
+    def texts(name: str, missing: tuple[str, ...] = MISSING) -> list[Any]:
+        return [None if pd.isna(text) or text.lower() in missing else text for text in table.texts(name)]
+
+    cells = {option: texts(name, ("",) if option == "name" else MISSING) for option, name in found.items() if name}
+    if found["n"] and table.cells(found["n"]).dtype.kind not in "fiu":
+        for row in np.flatnonzero(table.texts(found["n"]).str.fullmatch(r"\d{1,3}\.\d{3}", na=False)).tolist():
+            raise table.error(found["n"], row, "is ambiguous: its point could mark decimals or thousands. Remove it.")
+    for option in {"n", "case_fraction"} & set(cells):
+        values = table.numbers(found[option], whole=option == "n")
+        cells[option] = [None if np.isnan(value) else value for value in values.tolist()]
+    overrides = {role: texts(name) for name, role in roles.items()}
+    for row in np.flatnonzero(~table.commented()).tolist():
+        own = {option: values[row] for option, values in cells.items() if option != "role" and values[row] is not None}
+        if own and "file" not in own:
+            raise table.error(found["file"], row, "is missing. Every study needs a file.")
+        if own:
+            own |= {
+                "name": own.get("name") or own.get("trait", ""),
+                "file": absolute(base / os.path.expanduser(own["file"])),
+            }
+            if "scale" in own:
+                own["scale"] = own["scale"].lower().replace(" ", "_")
+            if "select" in own:
+                own["select"] = absolute(base / os.path.expanduser(own["select"]))
+            yield row, Study(**own, columns={role: names[row] for role, names in overrides.items() if names[row]})
+
+
+def _named(studies: list[Study], side: str) -> list[Study]:
+    """A study without a name takes its file's, with the folders if that is needed to tell them apart."""
+    if not studies:
+        raise ValueError(f"A scan needs one or more {side}s, or an instrument table.")
+    files = [study.file for study in studies if not study.name]
+    parent = os.path.commonpath([os.path.dirname(file) for file in files] or ["."])
+    short = {file: re.sub(SUFFIX, "", os.path.basename(file)) for file in files}
+    if len(set(short.values())) < len(short):
+        short = {file: re.sub(SUFFIX, "", os.path.relpath(file, parent)) for file in files}
+    named = [study if study.name else replace(study, name=short[study.file]) for study in studies]
+    name, count = Counter(study.name for study in named).most_common(1)[0]
+    if count > 1:
+        raise TableError(
+            f"{count} {side}s are called {name}. List each once, and name them with NAME=FILE or a manifest."
+        )
+    return named

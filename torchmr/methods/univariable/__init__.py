@@ -1,0 +1,1 @@
+"""Estimators of one exposure's effect on one outcome."""

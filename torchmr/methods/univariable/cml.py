@@ -1,0 +1,210 @@
+"""Constrained maximum likelihood, with model averaging."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchmr.data.batch import Batch
+from torchmr.data.block import Block
+from torchmr.data.declarations import Needs
+from torchmr.data.options import between, replicates
+from torchmr.data.status import Status, flag
+from torchmr.engine.fitter import Fit, Job, Runs
+from torchmr.engine.likelihood import standardised
+from torchmr.engine.method import Method
+from torchmr.engine.terms import blank, normal_term, screen_exposure
+from torchmr.inference.draws import Draws
+from torchmr.inference.execution import Plan, join
+from torchmr.inference.implicit import attach_root
+from torchmr.inference.loop import iterate
+from torchmr.inference.ordering import sort_rows
+from torchmr.inference.resample import mean_and_variance, replicate
+
+MAX_STEPS, LAST_STEP = 200, 1e-7  # in standard units; one exact Newton step follows
+NEGLIGIBLE = 50.0  # a BIC this far above the best has a weight of 1e-11
+FIRST_SHARES = (0.0, 0.05, 0.15, 0.35)  # of invalid variants, tried first to bound the best BIC
+
+
+class Descent(NamedTuple):
+    slope: Tensor
+
+
+class Averaged(NamedTuple):
+    estimate: Tensor
+    se: Tensor
+    best: Tensor
+    best_se: Tensor
+    n_invalid: Tensor
+
+
+class CML(Method):
+    """For each number of invalid variants, maximise the likelihood; then average the models by their BIC.
+
+    It assumes that the valid variants are the largest group with one ratio, and needs three variants and a sample
+    size. The estimate is differentiable for its valid sets. See docs/classical.md.
+
+    Parameters
+    ----------
+    sample_size : float, optional
+        For the BIC. By default the smallest of the data's `n_exposure` and `n_outcome`.
+    n_boot : int
+        Data perturbations. With any, the estimate and standard error are their mean and sd, which allows for
+        mistakes in the selection.
+    """
+
+    name = "cml"
+    assumes = "valid variants are the largest group with one ratio"
+    paper = (
+        "Xue, Shen and Pan (2021). Constrained maximum likelihood-based Mendelian randomization robust to both "
+        "correlated and uncorrelated pleiotropic effects. American Journal of Human Genetics."
+    )
+    needs = Needs(optional_columns=("n_exposure", "n_outcome"))
+    runs = Runs(shares_blocks=True)
+
+    def __init__(self, sample_size: float | None = None, *, n_boot: int = 0) -> None:
+        super().__init__()
+        self.sample_size = None if sample_size is None else between("sample_size", sample_size, 3, math.inf)
+        self.n_boot = replicates("n_boot", n_boot)
+
+    def min_snps(self, data: Batch) -> int:
+        return 3
+
+    @property
+    def fits(self) -> int:
+        return 1 + self.n_boot
+
+    @property
+    def footprint(self) -> int:
+        return max(32, self.n_boot)
+
+    def prepare(self, data: Batch, plan: Plan, **inputs: Any) -> None:
+        if self.sample_size is None and not (data.has("n_exposure") or data.has("n_outcome")):
+            raise ValueError(
+                "cml needs a sample size: give n_exposure and n_outcome with the data, or its option sample_size."
+            )
+
+    def screen(self, block: Block, job: Job, status: Tensor) -> Tensor:
+        status = screen_exposure(block, status)
+        return status if self.sample_size else flag(Status.NO_SAMPLE_SIZE, ~block.sized(), status)
+
+    def fit_block(self, block: Block, job: Job) -> Fit:
+        (x, sx, y, sy, unit_x, unit_y), mask, plan = standardised(block), block["mask"], job.plan
+        if self.sample_size is None:
+            sizes = torch.stack([block[name] for name in ("n_exposure", "n_outcome") if name in block])
+            penalty = sizes.detach().masked_fill(~mask, math.inf).amin((0, 2)).log()
+        else:
+            penalty = torch.full_like(unit_x, math.log(self.sample_size))
+        data = [x, y, sx.square(), sy.square().reciprocal(), mask]
+        fit = _average(data, penalty, plan)
+        estimate, se = fit.estimate, fit.se
+
+        def perturbed(rows: Tensor, draws: Draws) -> tuple[Tensor]:
+            new_x, new_y = (
+                v[rows] + s[rows] * draws.fork(i).normal(x.shape[1]) * mask[rows]
+                for i, (v, s) in enumerate(((x, sx), (y, sy)))
+            )
+            plan.advance(len(rows))
+            return (_average([new_x, new_y, *(column[rows] for column in data[2:])], penalty[rows], plan).estimate,)
+
+        if self.n_boot:
+            estimate, variance = mean_and_variance(
+                *replicate(perturbed, job.draws(block), self.n_boot, 4 * x.shape[1], plan)
+            )
+            se = variance.detach().sqrt()
+        unit, terms = unit_y / unit_x, {}
+        for term, (value, error) in {"causal": (estimate, se), "bic": (fit.best, fit.best_se)}.items():
+            failed = ~(value + error).isfinite()
+            columns = normal_term(value * unit, error.masked_fill(failed, 1.0) * unit) | {"n_invalid": fit.n_invalid}
+            status = flag(Status.WEAK_INSTRUMENTS, failed, torch.zeros_like(failed, dtype=torch.int8))
+            terms[term] = blank(columns, failed) | {"status": status}
+        if job.brief:
+            return Fit(terms)
+        valid = _descend([column.detach() for column in data], fit.n_invalid.nan_to_num(0.0).long(), plan)[1]
+        return Fit(terms, variants={"valid": valid & fit.n_invalid.isfinite()[:, None]})
+
+
+def _average(data: list[Tensor], penalty: Tensor, plan: Plan) -> Averaged:
+    """Fit every number of invalid variants that could matter. A BIC is at least its penalty, which rules most out."""
+    n, counts = data[-1].sum(1), torch.arange(data[0].shape[1], device=penalty.device)
+    pairs = torch.arange(len(n), device=n.device)
+    with torch.no_grad():
+        first = (n[:, None] * penalty.new_tensor(FIRST_SHARES)).long().flatten()
+        source = pairs.repeat_interleave(len(FIRST_SHARES))
+        bound = _models(data, source, first, penalty, plan)[2].view(-1, len(FIRST_SHARES)).amin(1)
+        wanted = (counts <= n[:, None] - 2) & (counts * penalty[:, None] <= bound[:, None] + NEGLIGIBLE)
+    source, invalid = wanted.nonzero().T
+    slopes, errors, criteria = (
+        values.new_full(wanted.shape, fill).index_put((source, invalid), values)
+        for values, fill in zip(_models(data, source, invalid, penalty, plan), (0.0, 0.0, math.inf), strict=True)
+    )
+    usable = criteria.isfinite().any(1)
+    weights = (-criteria.masked_fill(~usable[:, None], 0.0) / 2).softmax(1)
+    estimate, best = (weights * slopes).sum(1), criteria.argmin(1)
+    se = (weights * torch.hypot(errors, slopes - estimate[:, None])).sum(1).detach()
+    chosen = (estimate, se, slopes[pairs, best], errors[pairs, best], best.double())
+    return Averaged(*(values.masked_fill(~usable, math.nan) for values in chosen))
+
+
+def _models(data: list[Tensor], source: Tensor, invalid: Tensor, penalty: Tensor, plan: Plan) -> tuple[Tensor, ...]:
+    runs = plan.chunks(len(source), 8 * data[0].shape[1])
+    parts = ([column[source[run]] for column in data] for run in runs)
+    return join([_fit(part, invalid[run], penalty[source[run]], plan) for part, run in zip(parts, runs, strict=True)])
+
+
+def _fit(data: list[Tensor], invalid: Tensor, penalty: Tensor, plan: Plan) -> tuple[Tensor, Tensor, Tensor]:
+    """The slope, its standard error and the BIC, which is infinite where the information is not positive."""
+    slope, valid = _descend([column.detach() for column in data], invalid, plan)
+    x, y, vx, w, _ = data
+    found = slope.abs() < 1e8
+
+    def profile(at: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each valid variant's precision, residual, and true exposure effect."""
+        precision, residual = valid * w / (1 + at.T.square() * vx * w), y - at.T * x
+        return precision, residual, x + at.T * vx * precision * residual
+
+    def score(at: Tensor) -> Tensor:
+        precision, residual, effect = profile(at)
+        return (precision * residual * effect).sum(1)[None]
+
+    slope = attach_root(score, slope.masked_fill(~found, 0.0)[None], found[None])
+    precision, residual, effect = profile(slope)
+    information = (
+        (valid * w * effect.square() - precision * w * vx * (2 * slope.T * effect - y).square()).sum(1).detach()
+    )
+    criterion, failed = (precision * residual.square()).sum(1) + invalid * penalty, ~(found & (information > 0))
+    return (
+        slope[0].masked_fill(failed, 0.0),
+        information.masked_fill(failed, 1.0).rsqrt(),
+        criterion.masked_fill(failed, math.inf),
+    )
+
+
+@torch.no_grad()
+def _descend(data: list[Tensor], invalid: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
+    """Coordinate descent from 0, with the `invalid` largest residuals set aside. Gives the slope and the valid set."""
+    effects, kept = torch.zeros_like(data[0]), torch.zeros_like(data[-1])
+
+    def step(state: Descent, rows: Tensor) -> tuple[Descent, Tensor]:
+        moved, done, effect, valid = plan.call(_sweep, state, [invalid, *data[:4], effects], rows=rows, axis=0)
+        effects.index_copy_(0, rows, effect)
+        kept.index_copy_(0, rows, valid)
+        return Descent(moved), done
+
+    return iterate(step, Descent(effects.new_zeros(len(effects))), MAX_STEPS, ["slope"])[1], kept & data[-1]
+
+
+def _sweep(slope: Tensor, invalid: Tensor, *data: Tensor) -> tuple[Tensor, ...]:
+    """The next slope, whether it has settled, and the true exposure effects and valid set behind it."""
+    x, y, vx, w, effect = data
+    width, fitted = x.shape[1], slope[:, None] * effect
+    # A hair more for later variants breaks ties, so that exactly that many are set aside.
+    tilt = 1 + 1e-12 * torch.arange(width, dtype=x.dtype, device=x.device)
+    sizes = (y - fitted).square_().mul_(w).mul_(tilt)
+    valid = sizes <= sort_rows(sizes).gather(1, width - 1 - invalid[:, None])
+    target, leverage = torch.where(valid, y, fitted), (w * vx).mul_(slope[:, None])
+    effect = torch.addcmul(x, leverage, target).div_(leverage.mul_(slope[:, None]).add_(1))
+    weighted = w * effect
+    moved = (weighted * target).sum(1) / (weighted * effect).sum(1)
+    return moved, ~((moved - slope).abs() > LAST_STEP * (1 + moved.abs())), effect, valid
