@@ -58,15 +58,15 @@ def work(monkeypatch):
     from torchmr.scanning.tasks import Scan
 
     done = SimpleNamespace(read=[], clumped=0, fitted=Counter())
-    read_rows, clump, fit_pairs = reading.read_rows, choosing.clump, Scan._fit_pairs
+    read_rows, clump, fit_pairs = reading.read_rows, choosing.clump_each, Scan._fit_pairs
 
     def reading_counted(path, *arguments):
         done.read.append(path.name)
         return read_rows(path, *arguments)
 
-    def clumping_counted(*arguments, **options):
-        done.clumped += 1
-        return clump(*arguments, **options)
+    def clumping_counted(tables, *arguments):
+        done.clumped += len(tables)
+        return clump(tables, *arguments)
 
     def fitting_counted(self, stage, pairs, *arguments):
         done.fitted[stage] += len(pairs)
@@ -77,6 +77,6 @@ def work(monkeypatch):
 
     done.reset = reset
     monkeypatch.setattr(reading, "read_rows", reading_counted)
-    monkeypatch.setattr(choosing, "clump", clumping_counted)
+    monkeypatch.setattr(choosing, "clump_each", clumping_counted)
     monkeypatch.setattr(Scan, "_fit_pairs", fitting_counted)
     return done

@@ -1,6 +1,7 @@
 """`prepare` and `scan` are one pipeline, and `fit` reads whatever `prepare` wrote."""
 
 import json
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -252,3 +253,18 @@ def test_an_outcomes_frequencies_are_judged_alike_for_any_exposures(files):
         table = mr.prepare({"exposure": "lone.csv", "outcome": "inverted.csv"}, files.panel).instruments
     assert table.dropped.tolist() == ["outcome: palindromic, without a usable frequency"]
     assert np.isnan(table.eaf_outcome[0])
+
+
+def test_traits_that_are_clumped_together_fare_as_they_do_alone(files):
+    first, second = (read(path) for path in files.exposures[:2])
+    lost = first.assign(snp="v" + first.snp, pos=first.pos + 7)
+    partly = pd.concat([second[:2500], second[2500:].assign(snp=lambda t: "rs9" + t.snp.str[2:] + "0000", pos=1)])
+    traits = {"lost": lost, "whole": first, "partly": partly, "again": first}
+    pd.concat(traits, names=["trait"]).reset_index("trait").to_csv("long.csv", index=False)
+    with pytest.warns(match="input_error"), pytest.warns(match="cautions"):
+        folder = mr.scan("long.csv", files.outcomes[0], files.panel, out="o", methods="ivw")
+    assert folder.status.tolist() == ["input_error", "ok", "ok", "ok"]
+    for name in ("whole", "partly", "again"):
+        with warnings.catch_warnings(action="ignore"):
+            wanted = mr.clump(traits[name], files.panel, keep_dropped=True).query("index_snp.isna()")
+        assert mr.open_results("o").instruments(name).snp.tolist() == wanted.snp.tolist()

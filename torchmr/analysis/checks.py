@@ -31,7 +31,7 @@ def of_one_pair(check: Callable[[Block], Found], pair: Pairs) -> tuple[dict[str,
 
 def f_statistics(block: Block) -> Columns:
     f, mask = (block["beta_exposure"] / block["se_exposure"]).square(), block["mask"]
-    columns = {"mean_f": f.sum(1) / block["n_snps"], "min_f": f.masked_fill(~mask, math.inf).amin(1)}
+    columns = {"mean_f": (f * mask).sum(1) / block["n_snps"], "min_f": f.masked_fill(~mask, math.inf).amin(1)}
     return columns | {"n_weak": ((f < 10) & mask).sum(1).double()}
 
 
@@ -87,14 +87,14 @@ def leave_one_out(block: Block) -> Found:
 
 def steiger(block: Block, each: bool = True) -> Found:
     mask, f = block["mask"], (block.stacked("beta") / block.stacked("se")).square().transpose(0, 1)
-    sizes = torch.stack([block["n_exposure"], block["n_outcome"]]) * mask
+    sizes = torch.stack([block["n_exposure"], block["n_outcome"]]).masked_fill(~mask, 0.0)
 
     def test(r2: Tensor, n: Tensor) -> Columns:
         z = (r2[0].sqrt().atanh() - r2[1].sqrt().atanh()).abs() / (1 / (n - 3)).sum(0).sqrt()
         columns = {"r2_exposure": r2[0], "r2_outcome": r2[1], "correct_direction": (r2[0] > r2[1]).double()}
         return columns | {"z": z, **p_columns(normal_log_p(z))}
 
-    r2 = f / (f + sizes - 2) * mask
+    r2 = (f / (f + sizes - 2)).masked_fill(~mask, 0.0)
     pairs = test(r2.sum(2), sizes.sum(2) / block["n_snps"])
     status = flag(Status.NUMERICAL_FAILURE, ~pairs["z"].isfinite(), torch.zeros_like(mask[:, 0], dtype=torch.int8))
     return pairs | {"status": status}, test(r2, sizes) | {"correct_direction": r2[0] > r2[1]} if each else {}

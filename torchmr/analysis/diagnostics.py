@@ -17,7 +17,7 @@ from torchmr.data.pairs import Pairs
 from torchmr.data.result import Result
 from torchmr.data.status import Status, flag
 from torchmr.engine.driver import run
-from torchmr.engine.fitter import BlockFitter, Fit, Job
+from torchmr.engine.fitter import BlockFitter, Fit, Job, Runs
 from torchmr.engine.terms import Columns, blank
 from torchmr.io.prepared import Prepared, set_role
 
@@ -112,20 +112,32 @@ def steiger(data: Source) -> pd.DataFrame:
     return table.astype({"correct_direction": "boolean"})
 
 
+class _Overview(BlockFitter):
+    """As a closed form, since packing a scan's variants would cost more than all the rest."""
+
+    name = "overview"
+    needs = Needs(ld="optional", optional_columns=SIZES)
+    runs = Runs(closed_form=True)
+
+    def fit_block(self, block: Block, job: Job) -> Fit:
+        flat = block.flatten()
+        if not flat["mask"].shape[1]:
+            flat = flat.pack(1)
+        columns = checks.f_statistics(flat)
+        if all(name in flat for name in SIZES):
+            test = checks.steiger(flat, each=False)[0]
+            columns |= blank(
+                {"steiger_correct": test["correct_direction"], "steiger_pvalue": test["pvalue"]}, ~flat.sized()
+            )
+        return Fit({"check": {name: values.view(block.index.shape) for name, values in columns.items()}})
+
+
+@torch.no_grad()
 def overview(pairs: Pairs, device: str | torch.device | None = None) -> pd.DataFrame:
     """What a scan adds to each pair's rows: the weakest instruments, and Steiger's test where sample sizes allow."""
-
-    def check(block: Block) -> tuple[Columns, Columns]:
-        columns = checks.f_statistics(block)
-        if "n_exposure" in block and "n_outcome" in block:
-            test = checks.steiger(block, each=False)[0]
-            columns |= blank(
-                {"steiger_correct": test["correct_direction"], "steiger_pvalue": test["pvalue"]}, ~block.sized()
-            )
-        return columns, {}
-
-    table = _run(pairs, check, takes_ld=True, device=device).to_frame()
-    return table.reindex(columns=["min_f", "n_weak", "steiger_correct", "steiger_pvalue"])
+    (result,) = run([_Overview()], pairs, device=device)
+    columns = {name: values.flatten().double().cpu().numpy() for name, values in result.terms["check"].items()}
+    return pd.DataFrame(columns).reindex(columns=["min_f", "n_weak", "steiger_correct", "steiger_pvalue"])
 
 
 def steiger_variants(data: Source) -> pd.DataFrame:

@@ -1,6 +1,5 @@
 """The pipeline's first stage: each exposure's variants, as an exposure piece of `io.grid`."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,30 +8,20 @@ import numpy as np
 import pandas as pd
 
 from torchmr.gwas.alleles import match
-from torchmr.gwas.clump import IN_LD, clump
 from torchmr.gwas.context import Context, Stack, describe, describe_failure, stacked
 from torchmr.gwas.harmonise import Partners, Reasons
 from torchmr.gwas.lookup import IndexedGwas, refuse
 from torchmr.gwas.reading import Member, Reader, Record, new_record
 from torchmr.gwas.reference import find_proxies, signed_ld
+from torchmr.gwas.selecting import MOST_GIVEN_ROWS, Selected, clump_each, select_jointly
 from torchmr.gwas.variants import completed
 from torchmr.io.grid import Entry
 from torchmr.io.gwas.read import narrowed, parse_region
 from torchmr.io.gwas.values import COLUMNS
 from torchmr.io.gwas.wanted import Wanted
+from torchmr.io.notes import caution
 from torchmr.io.pieces import Piece
 from torchmr.io.studies import Study
-
-# Without a panel, a file must hold instruments that are already chosen.
-MOST_GIVEN_ROWS, MOST_GIVEN_VARIANTS, CLOSE = 1_000_000, 10_000, 100_000
-NOT_CHOSEN = "so it does not look like instruments that are already chosen. Give a reference panel (--ld) to clump it."
-
-
-class Selected(NamedTuple):
-    """One variant set's candidates but for those in LD with a stronger one, and how many those are."""
-
-    table: pd.DataFrame
-    linked: int = 0
 
 
 class Problem(NamedTuple):
@@ -42,6 +31,7 @@ class Problem(NamedTuple):
     sets: list[Selected]
     matrices: dict[str, np.ndarray]
     proxies: pd.DataFrame | None
+    error: str | None = None  # for one trait of a file whose others can be used
 
 
 def choose(units: Sequence[Sequence[Study]], context: Context) -> Piece:
@@ -71,16 +61,36 @@ class _Chooser:
         return own or [Study(**each) for each in self.settings.select]
 
     def piece(self) -> Piece:
-        inputs = [self._add_unit(number, unit) for number, unit in enumerate(self.units)]
-        extras = stacked(self.stacks)
-        return Piece(extras.pop("variants"), {"entries": self.entries, "inputs": inputs, "extras": [*extras]}, extras)
+        records = [
+            (
+                [new_record("exposure", study) for study in unit],
+                [new_record("selection", s) for s in self._selecting(unit)],
+            )
+            for unit in self.units
+        ]
+        # Where an exposure selects for itself, the one reading serves for the effects too.
+        alone: dict[int, list[Member]] = {}
+        for number, (unit, (own, others)) in enumerate(zip(self.units, records, strict=True)):
+            if not others and not self.settings.joint:
+                alone[number] = []
+                with self.context.guard(own):
+                    alone[number] = [_in_region(member) for member in self._read(unit, own, self.candidates)]
+        selected = iter(self._select_each(alone))
+        for number, (unit, (own, others)) in enumerate(zip(self.units, records, strict=True)):
+            problems, members = list[Problem](), [(member, next(selected)) for member in alone.get(number, ())]
+            with self.context.guard(others + own):
+                problems = self._own_problems(members) if number in alone else self._problems(unit, own, others)
+            self._add_unit(number, unit, problems, own, others)
 
-    def _add_unit(self, number: int, unit: Sequence[Study]) -> list[Record]:
-        own = [new_record("exposure", study) for study in unit]
-        others = [new_record("selection", study) for study in self._selecting(unit)]
-        problems: list[Problem] = []
-        with self.context.guard(others + own):
-            problems = self._problems(unit, own, others)
+        extras, sizes = stacked(self.stacks), [len(table) for table in self.stacks["variants"].tables]
+        table = extras.pop("variants").reindex(columns=[*COLUMNS, "dropped", "unsigned"]).astype({"unsigned": "string"})
+        table = table.reset_index(drop=True).assign(group=np.repeat(np.arange(len(sizes)), sizes))
+        inputs = [own + others for own, others in records]
+        return Piece(table, {"entries": self.entries, "inputs": inputs, "extras": [*extras]}, extras)
+
+    def _add_unit(
+        self, number: int, unit: Sequence[Study], problems: list[Problem], own: list[Record], others: list[Record]
+    ) -> None:
         for problem in problems:
             self._add_problem(number, problem)
         if problems:
@@ -89,12 +99,41 @@ class _Chooser:
             reasons = Counter(reason for each in first for reason in each.table["dropped"].dropna())
             own[0] |= {"candidates": sum(len(each.table) for each in first) + linked, "in_ld": linked}
             own[0]["dropped"] = dict(reasons)
-        else:
-            names = [study.name for study in unit]
-            entry = describe_failure(number, names, names if self.settings.joint else ["exposure"], others + own)
-            self.entries.append(entry | {"ld": {}})
-            self.stacks["variants"].add(self.nothing.assign(group=0, unsigned=self.nothing["dropped"]))
-        return own + others
+            return
+        names = [study.name for study in unit]
+        entry = describe_failure(number, names, names if self.settings.joint else ["exposure"], others + own)
+        self.entries.append(entry | {"ld": {}})
+        for _ in self.settings.sets:
+            self.stacks["variants"].add(self.nothing)
+
+    def _select_each(self, alone: dict[int, list[Member]]) -> list[list[Selected | None]]:
+        """For each member and variant set, what is clumped. Where that is not how it is chosen, None."""
+        members = [(number, member) for number, own in alone.items() for member in own]
+        tables, studies = [member.candidates for _, member in members], [number for number, _ in members]
+        panel, columns = self.context.panel, list[Sequence[Selected | None]]()
+        for each in self.settings.sets:
+            if each["region"] or panel is None or not members:
+                columns.append([None] * len(members))
+            else:
+                columns.append(clump_each(tables, studies, each["p"], panel, self.settings))
+        return [list(own) for own in zip(*columns, strict=True)]
+
+    def _own_problems(self, members: list[tuple[Member, list[Selected | None]]]) -> list[Problem]:
+        """One trait that cannot be used fails only itself, unless it is the same with all of its file's."""
+        problems, errors = [], []
+        for member, clumped in members:
+            try:
+                selected = [each and each.announced(member.gwas.attrs["source"]) for each in clumped]
+                selected = self._select([member], None) if self.context.panel is None else selected
+                problems.append(self._problem([member], selected, own_rows=True))
+            except ValueError as error:
+                errors.append(error)
+                problems.append(Problem([member], [Selected(self.nothing)] * len(clumped), {}, None, str(error)))
+        if errors and not any(len(problem.sets[0].table) for problem in problems):
+            raise errors[0]
+        if errors:
+            caution(f"{len(errors):,} traits cannot be used. {errors[0]}")
+        return problems
 
     def _read(self, studies: Sequence[Study], records: list[Record], wanted: Wanted) -> list[Member]:
         found = (self.reader.members(study, record, wanted) for study, record in zip(studies, records, strict=True))
@@ -102,10 +141,6 @@ class _Chooser:
 
     def _problems(self, unit: Sequence[Study], own: list[Record], others: list[Record]) -> list[Problem]:
         selecting, joint = self._selecting(unit), self.settings.joint
-        if not selecting and not joint:  # the one reading serves both for selecting and for the effects
-            members = self._read(unit, own, self.candidates)
-            return [self._problem([each], self._select([each], each.study.region), True) for each in members]
-
         sources = self._read(selecting or unit, others or own, self.candidates)
         by_trait = len(sources) > len(selecting) == 1 and not joint
         groups = {source.name: [source] for source in sources} if by_trait else {"": sources}
@@ -123,15 +158,8 @@ class _Chooser:
     def _select(self, sources: list[Member], region: str | None) -> list[Selected | None]:
         """For each variant set that is not a whole region, which is the exposure's own."""
         tables = [narrowed(source.gwas, parse_region(source.study.region or region)) for source in sources]
-        return [None if each["region"] else self._instruments(tables, each["p"]) for each in self.settings.sets]
-
-    def _instruments(self, tables: list[pd.DataFrame], p: float | None) -> Selected:
-        settings, panel = self.settings, self.context.panel
-        if panel is None or p is None:
-            return Selected(_as_given(tables, p))
-        table = clump(tables, panel, p, settings.r2, settings.kb, keep_dropped=True, missing=settings.missing)
-        linked = table["dropped"].eq(IN_LD).to_numpy(bool, na_value=False)
-        return Selected(table[~linked].reset_index(drop=True), int(linked.sum()))
+        panel, sets = self.context.panel, self.settings.sets
+        return [None if each["region"] else select_jointly(tables, each["p"], panel, self.settings) for each in sets]
 
     def _problem(self, members: list[Member], selected: list[Selected | None], own_rows: bool) -> Problem:
         """`own_rows` says that the selected rows are the exposure's own, and have been checked against the panel."""
@@ -151,7 +179,7 @@ class _Chooser:
             if kind["ld"] and panel is not None:
                 kept = table["dropped"].isna().to_numpy()
                 matrices[kind["name"]], reasons = signed_ld(table[kept], panel, self.settings.palindromes)
-                table["unsigned"] = pd.Series(reasons, table.index[kept], "string")
+                table = table.assign(unsigned=pd.Series(reasons, table.index[kept], "string"))
             sets.append(Selected(table, 0 if each is None else each.linked))
         if panel is not None:
             for later in members[1:]:
@@ -171,10 +199,9 @@ class _Chooser:
     def _add_problem(self, unit: int, problem: Problem) -> None:
         members, stacks = problem.members, self.stacks
         entry = describe(unit, members, [member.name for member in members] if self.settings.joint else ["exposure"])
-        for place, each in enumerate(problem.sets):
-            table = each.table[[*COLUMNS, "dropped"]]
-            unsigned = each.table.get("unsigned", pd.Series(pd.NA, table.index, "string"))
-            stacks["variants"].add(table.assign(group=len(self.entries) * len(problem.sets) + place, unsigned=unsigned))
+        entry["error"] = problem.error
+        for each in problem.sets:
+            stacks["variants"].add(each.table)
         entry["ld"] = {
             name: stacks["ld"].add(pd.DataFrame({"r": r.ravel()}))[0] for name, r in problem.matrices.items()
         }
@@ -192,6 +219,10 @@ def _why_empty(variant_set: dict[str, Any], region: str | None) -> str:
     return f"The exposure has no variant{strength}{f' in {region}' if region else ''}."
 
 
+def _in_region(member: Member) -> Member:
+    return member._replace(candidates=narrowed(member.gwas, parse_region(member.study.region)))
+
+
 def _window(member: Member) -> tuple[str, int, int]:
     window = parse_region(member.study.region)
     if window is None:
@@ -205,24 +236,6 @@ def _window(member: Member) -> tuple[str, int, int]:
 def _trusted(gwas: pd.DataFrame) -> pd.DataFrame:
     """A stored table could not carry a doubt about the frequencies, so they are left out."""
     return gwas.assign(eaf=np.nan) if gwas.attrs.get("eaf_inverted") else gwas
-
-
-def _as_given(tables: list[pd.DataFrame], p: float | None) -> pd.DataFrame:
-    """Instruments that are already chosen. Fitting a GWAS's linked variants as independent would be far too sure."""
-    source = tables[0].attrs.get("source", "The exposure")
-    table = completed(pd.concat(tables, ignore_index=True), source, ())
-    if p is not None:
-        table = table[table["neg_log10_p"] >= -math.log10(p)]
-    table = (table.drop_duplicates("snp") if len(tables) > 1 else table).reset_index(drop=True)
-    if len(table) > MOST_GIVEN_VARIANTS:
-        raise ValueError(f"{source} has {len(table):,} variants, {NOT_CHOSEN}")
-    places = np.unique(IndexedGwas(table).places.ordered)
-    near = np.pad(np.diff(places) < CLOSE, 1)
-    if 2 * np.count_nonzero(near[:-1] | near[1:]) > len(table):
-        raise ValueError(f"Most variants of {source} lie within {CLOSE // 1000} kb of another, {NOT_CHOSEN}")
-    if len(table) >= 20 and (table["neg_log10_p"] < 2).mean() > 0.8:
-        raise ValueError(f"Most variants of {source} have a p above 0.01, {NOT_CHOSEN}")
-    return table
 
 
 def _from_exposure(selected: pd.DataFrame, exposure: pd.DataFrame, name: str) -> pd.DataFrame:

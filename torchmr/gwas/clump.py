@@ -3,15 +3,17 @@
 import math
 import os
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from torchmr import defaults
 from torchmr.data.options import between, one_of
-from torchmr.gwas.linkage import bit_planes, haplotype_r
-from torchmr.gwas.panel import Panel
+from torchmr.gwas.alleles import Records, frequencies_inverted
+from torchmr.gwas.linkage import allele_frequencies, bit_planes, haplotype_r
+from torchmr.gwas.lookup import IndexedGwas, refuse
+from torchmr.gwas.panel import Panel, mark_inverted
 from torchmr.gwas.variants import completed, mark, mark_repeats
 from torchmr.io.gwas.values import p_of_z
 from torchmr.io.notes import caution
@@ -47,48 +49,76 @@ def clump(
     missing : "drop" or "distance"
         For variants that the panel lacks: drop them, or take them to be in LD with all others within `kb`.
     """
-    limit = -math.log10(between("p", p, 1e-320, 1, ends=True))
-    between("r2", r2, 0, 1, ends=True)
-    window, panel = 1000 * between("kb", kb, 0, math.inf), Panel.open(panel)
-    table = _candidates([gwas] if isinstance(gwas, pd.DataFrame) else list(gwas), limit)
+    one_of("missing", missing, "drop", "distance")
+    table = rank_candidates([gwas] if isinstance(gwas, pd.DataFrame) else list(gwas), p)
+    clumped = clump_traits(table, Panel.open(panel), between("r2", r2, 0, 1, ends=True), kb, missing)
+    refuse(clumped.troubles)
+    if len(clumped.absent) == len(np.unique(clumped.trait)):
+        refuse(clumped.absent)
+    for text in list(clumped.notes.values())[:1]:
+        caution(text)
+    if "study" not in table and clumped.inverted(np.zeros(len(table), dtype=int)).any():
+        mark_inverted(table)
+    if keep_dropped:
+        followers = (clumped.leader >= 0) & (clumped.leader != np.arange(len(table)))
+        table["index_snp"] = table["snp"].take(clumped.leader).where(followers).array
+        return table
+    return table[table["dropped"].isna()].drop(columns="dropped").reset_index(drop=True)
+
+
+class Clumped(NamedTuple):
+    """What clumping found beside the reasons. Traits are numbered in the order of their first rows."""
+
+    trait: np.ndarray
+    leader: np.ndarray
+    troubles: dict[int, str]  # the traits that cannot be matched to the panel
+    absent: dict[int, str]  # those that have nothing in it
+    notes: dict[int, str]
+    ours: Records
+    theirs: Records  # the panel's
+
+    def inverted(self, study: np.ndarray) -> np.ndarray:
+        """Whether each study's frequencies contradict the panel's, given each row's study."""
+        return frequencies_inverted(self.ours, self.theirs, study)
+
+
+def clump_traits(table: pd.DataFrame, panel: Panel, r2: float, kb: float, missing: str) -> Clumped:
+    """Give ranked candidates their reasons in `dropped`. Each trait fares as it would in a table of its own."""
+    window, indexed = 1000 * between("kb", kb, 0, math.inf), IndexedGwas(table)
     mark_repeats(table)
-    rows = panel.locate(table)
+    (rows, troubles), trait = panel.locate_traits(indexed), indexed.group
     absent, chrom, pos = rows < 0, panel.chrom[rows], panel.pos[rows].astype(float)
     if absent.any():
         chrom[absent] = pd.Index(panel.variants["chrom"].unique()).get_indexer(pd.Index(table["chrom"][absent]))
         pos[absent] = table["pos"][absent].to_numpy(float, na_value=np.nan)
         # A distance means nothing between two builds.
-        moved = np.abs(table["pos"].to_numpy(float, na_value=np.nan) - pos)[~absent] > 0
-        placed = (chrom >= 0) & np.isfinite(pos) & (moved.sum() <= len(moved) / 2)
+        moved = indexed.count(~absent & (np.abs(table["pos"].to_numpy(float, na_value=np.nan) - pos) > 0))
+        placed = (chrom >= 0) & np.isfinite(pos) & (2 * moved <= indexed.count(~absent))[trait]
         mark(table, absent & ~(placed & (missing == "distance")), NOT_IN_PANEL)
-    one_of("missing", missing, "drop", "distance")
-    if len(table) and absent.all() and not table["dropped"].isna().any():
-        raise ValueError(
-            f"None of the {len(table)} candidates is in the panel {panel.name}. Check its variants and build."
-        )
+    open_, planes = table["dropped"].isna().to_numpy(), panel_planes(panel, rows)
+    lacking = {
+        number: f"None of the {indexed.sizes[number]} candidates is in the panel {panel.name}. "
+        "Check its variants and build."
+        for number in np.flatnonzero((indexed.count(open_ | ~absent) == 0) & (indexed.sizes > 0)).tolist()
+    }
 
-    planes = panel_planes(panel, rows)
-    traits = pd.factorize(table["trait"])[0] if "trait" in table else np.zeros(len(table), dtype=int)
-    leader = leaders(
-        planes, traits * (len(panel.chrom) + 1) + chrom, pos, table["dropped"].isna().to_numpy(), absent, r2, window
-    )
+    leader = leaders(planes, trait * (len(panel.chrom) + 1) + chrom, pos, open_, absent, r2, window)
     followers = (leader >= 0) & (leader != np.arange(len(table)))
     mark(table, followers & (absent | absent[leader]), TOO_NEAR)
     mark(table, followers, IN_LD)
-    if absent.any():
-        _warn_of_lost_leads(table, chrom, pos, window)
-    if "study" not in table:
-        panel.check_frequencies(table, rows)
-    if keep_dropped:
-        table["index_snp"] = table["snp"].take(leader).where(followers).array
-        return table
-    return table[table["dropped"].isna()].drop(columns="dropped").reset_index(drop=True)
+    notes = {}
+    for number in np.unique(trait[absent]).tolist():
+        own = np.flatnonzero(trait == number)
+        if text := _lost_lead(table.take(own).reset_index(drop=True), chrom[own], pos[own], window):
+            notes[number] = text
+    theirs = Records.of(panel.variants.take(rows), np.where(absent, np.nan, allele_frequencies(planes)))
+    return Clumped(trait, leader, troubles, lacking, notes, indexed.records, theirs)
 
 
 @np.errstate(all="ignore")
-def _candidates(studies: list[pd.DataFrame], limit: float) -> pd.DataFrame:
+def rank_candidates(studies: list[pd.DataFrame], p: float) -> pd.DataFrame:
     """The rows that pass, strongest first. Ties go by |z|, and then by position and id, whatever the rows' order."""
-    parts = []
+    parts, limit = [], -math.log10(between("p", p, 1e-320, 1, ends=True))
     for study in studies:
         if not isinstance(study, pd.DataFrame) or not ("neg_log10_p" in study or {"beta", "se"} <= set(study.columns)):
             raise ValueError("Clumping needs a table from read_gwas, with neg_log10_p or with beta and se, to rank by.")
@@ -144,14 +174,14 @@ def leaders(
     return leader
 
 
-def _warn_of_lost_leads(table: pd.DataFrame, chrom: np.ndarray, pos: np.ndarray, window: float) -> None:
+def _lost_lead(table: pd.DataFrame, chrom: np.ndarray, pos: np.ndarray, window: float) -> str | None:
     kept = np.flatnonzero(table["dropped"].isna())
-    for lost in np.flatnonzero(table["dropped"].eq(NOT_IN_PANEL).fillna(False)):
-        stronger = kept[kept < lost]
-        if not ((chrom[stronger] == chrom[lost]) & (np.abs(pos[stronger] - pos[lost]) < window)).any():
-            caution(
-                f"{table['snp'][lost]} leads its region but is not in the panel, "
-                f"like {table['dropped'].eq(NOT_IN_PANEL).sum()} "
-                "candidates in all. Use a denser panel, or missing='distance'."
+    lost = np.flatnonzero(table["dropped"].eq(NOT_IN_PANEL).fillna(False))
+    for row in lost:
+        stronger = kept[kept < row]
+        if not ((chrom[stronger] == chrom[row]) & (np.abs(pos[stronger] - pos[row]) < window)).any():
+            return (
+                f"{table['snp'][row]} leads its region but is not in the panel, like {len(lost)} candidates in all. "
+                "Use a denser panel, or missing='distance'."
             )
-            return
+    return None

@@ -10,6 +10,13 @@ def bit_planes(genotypes: np.ndarray) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
+def allele_frequencies(planes: np.ndarray) -> np.ndarray:
+    """Of the counted allele; NaN for a variant without a call."""
+    people = np.bitwise_count(planes).sum(2, dtype=np.int64)
+    return (people[:, 1] + 2 * people[:, 2]) / (2 * people.sum(1))
+
+
+@np.errstate(all="ignore")
 def haplotype_r(first: np.ndarray, others: np.ndarray) -> np.ndarray:
     """The correlation of the counted alleles of one variant and each other, or row by row, by maximum likelihood.
 

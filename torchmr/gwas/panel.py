@@ -12,6 +12,7 @@ import pyarrow.csv
 
 from torchmr.data.table import TableError
 from torchmr.gwas.alleles import Records, frequencies_inverted, match
+from torchmr.gwas.linkage import allele_frequencies, bit_planes
 from torchmr.gwas.lookup import IndexedGwas, best, candidates, refuse
 from torchmr.io.gwas.values import chromosomes
 from torchmr.io.notes import caution
@@ -32,6 +33,7 @@ class Panel:
         self.founders = [_founders(path.with_suffix(COMPANIONS[path.suffix][1])) for path in files]
         self.chrom, self.pos = pd.factorize(self.variants["chrom"])[0], self.variants["pos"].to_numpy(np.int64)
         self.lookup = IndexedGwas(self.variants)
+        self._frequencies: dict[int, float] = {}  # by row, since a scan asks for the same ones for every outcome
 
     @classmethod
     def open(cls, source: "str | os.PathLike[str] | Panel") -> "Panel":
@@ -56,15 +58,20 @@ class Panel:
 
     def locate(self, gwas: pd.DataFrame, strict: bool = True) -> np.ndarray:
         """Each variant's row in the panel, or -1. An id is enough, as for PLINK; a position needs matching alleles."""
-        ours = IndexedGwas(gwas)
+        rows, troubles = self.locate_traits(IndexedGwas(gwas))
+        refuse(troubles if strict else {})
+        return rows
+
+    def locate_traits(self, ours: IndexedGwas) -> tuple[np.ndarray, dict[int, str]]:
+        """The rows, and why any of the table's traits cannot be matched to the panel."""
         found = candidates(ours, self.lookup)
-        refuse(found.troubles(f"The GWAS and the panel {self.name}") if strict else {})
         left, right = found.left, found.right
         rank = (ours.ids.keys[left] == self.lookup.ids.keys[right]).astype(np.int64)
         if not rank.all() or np.bincount(left, minlength=1).max() > 1:
             theirs = Records.of(self.variants.iloc[right], np.full(len(right), np.nan))
             rank += 2 * match(ours.records.take(left), theirs, "forward").exact
-        return best(left[rank > 0], right[rank > 0], rank[rank > 0], len(gwas))[0]
+        rows = best(left[rank > 0], right[rank > 0], rank[rank > 0], len(ours))[0]
+        return rows, found.troubles(f"The GWAS and the panel {self.name}")
 
     def check_frequencies(self, gwas: pd.DataFrame, rows: np.ndarray | None = None) -> bool:
         """Whether a study's frequencies contradict the panel's. If so, it is marked and they are not used."""
@@ -74,9 +81,7 @@ class Panel:
         found = self.locate(sample, strict=False) if rows is None else rows[some]
         ours = Records.of(sample).take(np.flatnonzero(found >= 0))
         if frequencies_inverted(ours, self.records(found[found >= 0])).any():
-            gwas.attrs["eaf_inverted"] = True
-            source = gwas.attrs.get("source", "The GWAS")
-            caution(f"{source}: the allele frequencies look inverted beside the panel's, and are not used.")
+            mark_inverted(gwas)
         return bool(gwas.attrs.get("eaf_inverted"))
 
     def genotypes(self, rows: np.ndarray) -> np.ndarray:
@@ -90,10 +95,15 @@ class Panel:
         return counts
 
     def records(self, rows: np.ndarray) -> Records:
-        counts = self.genotypes(rows)
-        called = (counts >= 0).sum(1)
-        frequencies = np.where(called > 0, counts.clip(min=0).sum(1) / np.maximum(2 * called, 1), np.nan)
-        return Records.of(self.variants.iloc[rows], frequencies)
+        new = np.unique([row for row in rows.tolist() if row not in self._frequencies]).astype(int)
+        self._frequencies |= zip(new.tolist(), allele_frequencies(bit_planes(self.genotypes(new))), strict=True)
+        return Records.of(self.variants.take(rows), np.array([self._frequencies[row] for row in rows.tolist()]))
+
+
+def mark_inverted(gwas: pd.DataFrame) -> None:
+    gwas.attrs["eaf_inverted"] = True
+    source = gwas.attrs.get("source", "The GWAS")
+    caution(f"{source}: the allele frequencies look inverted beside the panel's, and are not used.")
 
 
 @functools.lru_cache(maxsize=2)

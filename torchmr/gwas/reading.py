@@ -28,6 +28,7 @@ class Member(NamedTuple):
     study: Study
     scale: str | None
     identity: list[Any]  # which is the same only for the same numbers
+    candidates: Any = None  # for an exposure, its rows that are within its region
 
 
 def new_record(role: str, study: Study) -> Record:
@@ -71,10 +72,10 @@ class Reader:
             raise ValueError(f"{study.file} holds several traits, and some rows name none. Name it in every row.")
         if study.trait is None and len(traits) > 1:
             record["traits"] = len(traits)
-        members = []
+        members, plain = [], gwas.drop(columns="trait") if "trait" in gwas else gwas
         for trait in traits if study.trait is None and traits else [study.trait]:
-            own = gwas.take(found["rows"].get(trait, [])) if len(traits) > 1 else gwas
-            own = own.drop(columns="trait", errors="ignore").reset_index(drop=True)
+            own = plain.take(found["rows"].get(trait, [])) if len(traits) > 1 else plain
+            own = own.reset_index(drop=True)
             name = (trait if study.trait is None and len(traits) > 1 else study.name or trait) or ""
             own.attrs = {"source": name or study.file}
             members.append(Member(name, own, study, scale, [found["sha256"], trait, found["columns"].get("beta")]))
@@ -103,4 +104,4 @@ def recording(records: list[Record], present: Container[str]) -> Iterator[None]:
         ):
             raise
         unread["error"] = str(error) if isinstance(error, ValueError | OSError) else f"{unread['file']}: {error!r}"
-    records[0]["notes"] = list(dict.fromkeys(notes))
+    records[0]["notes"] = list(dict.fromkeys(records[0]["notes"] + notes))

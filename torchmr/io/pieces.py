@@ -35,6 +35,7 @@ def write_parquet(table: Any, about: Mapping[str, Any], path: Path) -> None:
     # One type for all parts, so that they read as one data set.
     fields = [f.with_type(pa.dictionary(pa.int32(), pa.string())) if f.name in coded else f for f in table.schema]
     table = table.cast(pa.schema(fields, {"torchmr": json.dumps(about)}))
+    coded += [field.name for field in table.schema if field.type in (pa.int8(), pa.int32())]  # which packs their bits
     pq.write_table(table, path, GROUP, use_dictionary=coded, compression="lz4", write_statistics=["pair"])
 
 
