@@ -294,7 +294,7 @@ def test_prepare_then_fit(run, panel, tmp_path):
     for text in ("fastGWA", "effect_allele = EA", "Kept 24 of 30", "4 dropped: outcome: absent"):
         assert text in stderr
     assert json.loads((tmp_path / "out.csv.json").read_text())["r2"] == 0.1
-    with pytest.warns(match="takes no LD"):
+    with pytest.warns(match="take them to be independent"):
         table = mr.fit(out, ["ivw", mr.PCMR(n_boot=0)])
     assert (table.status == "ok").all()
     assert table.attrs["settings"]["pcmr"]["background"]
@@ -307,6 +307,7 @@ def test_prepare_then_fit(run, panel, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*no p-value column")
+@pytest.mark.filterwarnings("ignore:The variants were clumped")
 def test_prepare_for_several_studies_and_from_a_separate_selection(run, height, panel, index, tmp_path):
     generator, paths = np.random.default_rng(0), {}
     for name, effect in (("child", 0.5), ("men", 0.2), ("women", 0.6)):

@@ -1,6 +1,7 @@
 """`prepare` and `scan` are one pipeline, and `fit` reads whatever `prepare` wrote."""
 
 import json
+import os
 import warnings
 
 import numpy as np
@@ -217,7 +218,7 @@ def test_settings_ld_and_background_reach_the_folder_and_the_report(files, tmp_p
     (tmp_path / "moved").mkdir()
     for name in ("t.csv", "t.csv.json", "ld.csv", "b.csv"):
         (tmp_path / name).rename(tmp_path / "moved" / name)
-    with pytest.warns(match="takes no LD"):
+    with pytest.warns(match="take them to be independent"):
         mr.scan(instruments="moved/t.csv", methods=["ivw", mr.PCMR(n_boot=0)], out="o")
     folder, matrix = mr.open_results("o"), pd.read_csv("moved/ld.csv", index_col="snp")
     close(folder.ld_matrix().to_numpy(), matrix.to_numpy())
@@ -268,3 +269,61 @@ def test_traits_that_are_clumped_together_fare_as_they_do_alone(files):
         with warnings.catch_warnings(action="ignore"):
             wanted = mr.clump(traits[name], files.panel, keep_dropped=True).query("index_snp.isna()")
         assert mr.open_results("o").instruments(name).snp.tolist() == wanted.snp.tolist()
+
+
+def test_outcomes_side_by_side_do_not_lose_each_others_variants(files):
+    leads = mr.clump(mr.read_gwas(files.exposures[0]), files.panel).snp
+    for name, path, lacking in (("a", files.outcomes[0], leads[:9]), ("b", files.outcomes[1], leads[5:25])):
+        table = read(path)
+        table[~table.snp.isin(lacking)].to_csv(f"{name}.csv", index=False)
+    studies = ["--exposure", f"x={files.exposures[0]}", "--outcome", "a=a.csv", "b=b.csv", "--ld", files.panel]
+    run("prepare", *studies, "--out", "table.csv")
+    run("scan", *studies, "--method", "ivw", "--out", "scanned")
+    fitted = mr.fit("table.csv", "ivw")
+    pd.testing.assert_frame_equal(mr.open_results("scanned").results()[fitted.columns], fitted, check_dtype=False)
+    assert fitted.n_snps[0] > fitted.n_snps[1] > pd.read_csv("table.csv").dropped.isna().sum()
+
+
+@pytest.mark.parametrize(
+    ("prepared_for", "fitted", "message"), [("ivw", "mv_ivw", "one by one"), ("mv_ivw", "ivw", "selected jointly")]
+)
+def test_exposures_are_fitted_only_as_they_were_selected(files, prepared_for, fitted, message):
+    studies = ["--exposure", f"a={files.exposures[0]}", f"b={files.exposures[1]}", "--outcome", files.outcomes[0]]
+    run("prepare", *studies, "--ld", files.panel, "--method", prepared_for, "--out", "table.csv")
+    with pytest.raises(ValueError, match=message):
+        mr.fit("table.csv", fitted)
+
+
+def test_a_method_does_not_get_anothers_threshold(files):
+    class Loose(mr.IVW):
+        needs = mr.Needs(p=0.01)
+
+    prepared = mr.prepare({"exposure": files.exposures[0], "outcome": files.outcomes[0]}, files.panel, methods=Loose())
+    with pytest.raises(ValueError, match="ivw needs instruments at the usual threshold"):
+        mr.fit(prepared, "ivw")
+
+
+def test_loose_clumping_without_ld_is_never_silent(files):
+    studies = {"exposure": files.exposures[0], "outcome": files.outcomes[0]}
+    with pytest.warns(UserWarning, match="take them to be independent"):
+        mr.scan(*studies.values(), files.panel, r2=0.5, out="scanned")
+    with pytest.warns(UserWarning, match="take them to be independent"):
+        mr.fit(mr.prepare(studies, files.panel, r2=0.5), "ivw")
+    mr.prepare(studies, files.panel, r2=0.5, ld_matrix=True).save("table.csv")
+    with pytest.warns(UserWarning, match="leaves the LD"):
+        mr.read_pairs("table.csv")
+    os.truncate("table.csv.json", 300)
+    with pytest.raises(ValueError, match="is damaged"):
+        mr.fit("table.csv", "ivw")
+
+
+def test_a_traits_variants_do_not_depend_on_which_of_its_neighbours_are_asked_for(files):
+    plain, other = read(files.outcomes[0]), read(files.outcomes[1])
+    inverted = other.assign(eaf=1 - other.eaf)
+    pd.concat([inverted.assign(trait="B"), inverted.assign(trait="C"), plain.assign(trait="A")]).to_csv("many.csv")
+    tables = []
+    for traits in ("A", "AB"):
+        rows = [(files.exposures[0], "exposure", "x", None), *(("many.csv", "outcome", each, each) for each in traits)]
+        manifest = pd.DataFrame(rows, columns=["file", "role", "name", "trait"])
+        tables.append(mr.scan(manifest=manifest, ld=files.panel, out=traits, load=False).instruments("x", "A"))
+    pd.testing.assert_frame_equal(*tables)

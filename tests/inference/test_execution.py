@@ -89,7 +89,8 @@ methods = [mr.WeightedMedian(n_boot=50), mr.SimpleMode(n_boot=50), mr.WeightedMo
 methods += [mr.LOVA(n_boot=50, n_perm=50), mr.CML(n_boot=5)]
 for pairs, variants in ((6, 100), (3, 57)):
     data = mr.simulate.lova(pairs, variants=variants, device=sys.argv[1]).data
-    pd.testing.assert_frame_equal(*(mr.fit(data, methods, compile=flag) for flag in (False, True)), rtol=1e-6, atol=1e-9)
+    tables = [mr.fit(data, methods, compile=flag) for flag in (False, True)]
+    pd.testing.assert_frame_equal(*tables, rtol=1e-6, atol=1e-9)
 """
 
 

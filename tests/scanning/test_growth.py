@@ -11,7 +11,7 @@ from helpers import assert_same_folder
 import torchmr as mr
 from torchmr.cli import main
 from torchmr.io import table_file
-from torchmr.scanning import store
+from torchmr.scanning import running, store
 
 OPTIONS = {"methods": ["ivw", mr.LOVA(n_perm=0, n_boot=10)], "follow_up": mr.PCMR(n_boot=10, n_null=0)}
 
@@ -154,6 +154,7 @@ def test_an_overwrite_that_fails_leaves_the_results(files, tmp_path, monkeypatch
     assert main(["fit", "t.csv", "--out", "b"]) == 0
 
 
+@pytest.mark.filterwarnings("ignore:The variants were clumped")
 def test_a_folder_is_whole_wherever_an_overwrite_stops(files, tmp_path, monkeypatch):
     given, real, allowed, seen = (files.exposures[:2], files.outcomes[:1], files.panel), os.replace, [], []
     mr.scan(*given, out=tmp_path, methods=mr.LOVA(n_perm=0))
@@ -187,3 +188,67 @@ def test_a_grid_stores_no_copy_of_the_effects_for_each_pair(tmp_path):
     folder = mr.scan(*files, out=tmp_path / "o", methods="ivw", load=False)
     looked_up = [len(pd.read_parquet(file)) for file in (tmp_path / "o/stored/outcomes").iterdir()]
     assert (len(folder.instruments()), len(looked_up), max(looked_up) <= 500) == (4800, 2, True)
+
+
+def stop(*arguments):
+    raise KeyboardInterrupt
+
+
+def interrupted(*arguments, at="torchmr.scanning.running.run", **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(at, stop)
+        with pytest.raises(KeyboardInterrupt):
+            mr.scan(*arguments, **options)
+
+
+@pytest.mark.parametrize("damage", ["negated", "emptied"])
+def test_a_file_that_differs_only_while_a_scan_grows_leaves_no_trace(files, tmp_path, damage):
+    outcome, real = tmp_path / "outcome.tsv", running.run
+    shutil.copy(files.outcomes[0], outcome)
+    mr.scan(files.exposures[0], outcome, files.panel, out=tmp_path / "grown")
+
+    def after_damage(*arguments):
+        table = pd.read_csv(outcome, sep="\t")
+        outcome.write_text(table.assign(beta=-table.beta).to_csv(sep="\t", index=False) if damage == "negated" else "")
+        real(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(running, "run", after_damage)
+        with pytest.raises(ValueError, match=r"has changed|could be read before"):
+            mr.scan(files.exposures[:2], outcome, files.panel, out=tmp_path / "grown")
+    shutil.copy(files.outcomes[0], outcome)
+    for name in ("grown", "whole"):
+        mr.scan(files.exposures[:2], outcome, files.panel, out=tmp_path / name)
+    assert_same_folder(tmp_path / "grown", tmp_path / "whole")
+
+
+@pytest.mark.parametrize("role", ["exposure", "outcome"])
+def test_growth_after_a_killed_overwrite_that_kept_part_of_a_piece(files, tmp_path, role):
+    own, other = (files.exposures, files.outcomes) if role == "exposure" else (files.outcomes, files.exposures)
+    traits = [pd.read_csv(path, sep="\t").assign(trait=name) for name, path in zip("ABC", own, strict=False)]
+    pd.concat(traits).to_csv(tmp_path / "many.csv", index=False)
+
+    def studies(names):
+        rows = [(tmp_path / "many.csv", role, name, name) for name in names]
+        rows.append((other[0], "outcome" if role == "exposure" else "exposure", "other", None))
+        return {"manifest": pd.DataFrame(rows, columns=["file", "role", "name", "trait"]), "ld": files.panel}
+
+    mr.scan(**studies("AB"), out=tmp_path / "grown")
+    interrupted(**studies("A"), out=tmp_path / "grown", overwrite=True)
+    for name in ("grown", "whole"):
+        mr.scan(**studies("ABC"), out=tmp_path / name)
+    assert_same_folder(tmp_path / "grown", tmp_path / "whole")
+
+
+def test_a_killed_overwrite_still_guards_the_results(files, tmp_path):
+    mr.scan(*files, out=tmp_path)
+    interrupted(*files, out=tmp_path, overwrite=True)
+    with pytest.raises(ValueError, match="has results for exposure_2"):
+        mr.scan(files.exposures[0], files.outcomes, files.panel, out=tmp_path)
+
+
+def test_a_first_scan_with_overwrite_resumes(files, tmp_path, work):
+    interrupted(*files, out=tmp_path, overwrite=True, at="torchmr.scanning.api.merge")
+    work.reset()
+    assert len(mr.scan(*files, out=tmp_path, overwrite=True)) > 0
+    assert (work.read, work.fitted) == ([], {})

@@ -48,6 +48,7 @@ def test_a_scan_finds_the_true_effects_and_matches_prepare_and_fit(files, scanne
         close(rows.min_f[0], mr.diagnostics.strength(alone).min_f[0])
 
 
+@pytest.mark.filterwarnings("ignore:The variants were clumped")
 def test_real_files_match_prepare(tmp_path):
     height, disease = shared("ld/ukb_height_chr22.fastGWA.gz"), shared("ld/PH251_chr21_22.txt.gz")
     panel = shared("ld/1000G_eur_chr22.bed")

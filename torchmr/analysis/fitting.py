@@ -98,7 +98,7 @@ def _fit_cohort(cohort: Cohort, models: Mapping[str, Method], options: dict[str,
 @torch.no_grad()
 def fit_each(inputs: Inputs, models: Mapping[str, Method], brief: bool = True, **options: Any) -> dict[str, Result]:
     """Each model's result, by its label, on the data that it needs. Every model is checked before the first is run."""
-    data = {label: inputs.data_for(model.needs) for label, model in models.items()}
+    data = {label: inputs.data_for(model.needs, label) for label, model in models.items()}
     for label, model in models.items():
         check_data(model, data[label])
     if inputs.backgrounds and not any(model.needs.background for model in models.values()):

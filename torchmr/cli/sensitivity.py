@@ -98,7 +98,7 @@ def sensitivity(
     result = (
         None
         if table is None
-        else IVW()(Prepared.of(table).for_methods([IVW.needs]).inputs(Pairs, {}).data_for(IVW.needs))
+        else IVW()(Prepared.of(table).for_methods([IVW.needs]).inputs(Pairs, {}).data_for(IVW.needs, IVW.name))
     )
     analysis = Sensitivity(result, estimate=estimate, estimator=estimator, **published)
     tables = {"grid": analysis.grid, "quartiles": analysis.quartiles, "tipping": analysis.tipping_points}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from torchmr.data.batch import Batch
-from torchmr.data.declarations import Needs, Selection
+from torchmr.data.declarations import INSTRUMENTS, Needs, Selection
 
 
 @dataclass(frozen=True)
@@ -19,20 +19,26 @@ class Inputs:
     def main(self) -> Batch:
         return next(iter(self.sets.values()))
 
-    def data_for(self, needs: Needs) -> Batch:
+    def data_for(self, needs: Needs, method: str) -> Batch:
         name = needs.variant_set
         if name not in self.sets:
-            _check_selection(needs, self.main.selection)
             name = next(iter(self.sets))
+            _check_selection(needs, method, self.main.selection, name)
         if needs.ld != "refused" and name in self.linked:
             return self.linked[name]
         return self.sets[name]
 
 
-def _check_selection(needs: Needs, selection: Selection | None) -> None:
+def _check_selection(needs: Needs, method: str, selection: Selection | None, variant_set: str) -> None:
     """Data that the pipeline did not choose are taken to be what the method asks for."""
-    if selection is None or selection.source == "given":
+    if selection is None or (selection.source == "given" and selection.p is None):
         return
-    if needs.region != (selection.source == "region") or needs.p not in (None, selection.p):
-        wanted = "a whole region" if needs.region else "instruments" if needs.p is None else f"a p up to {needs.p:g}"
-        raise ValueError(f"A method needs {wanted}, and the data were not prepared so. Name the method in prepare.")
+    if needs.region:
+        wanted, suits = "a whole region", selection.source in ("region", "given")
+    elif needs.p is None:
+        wanted, suits = "instruments at the usual threshold", variant_set.startswith(INSTRUMENTS)
+        suits = suits and selection.source != "region"
+    else:
+        wanted, suits = f"a p up to {needs.p:g}", selection.source == "given" or selection.p == needs.p
+    if not suits:
+        raise ValueError(f"{method} needs {wanted}, and the data were not prepared so. Name the method in prepare.")

@@ -1,12 +1,14 @@
 """The pipeline's second stage: the outcomes' records of the chosen variants, as a look-up piece of `io.grid`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from torchmr.gwas.context import Context, Stack, describe, describe_failure, stacked
-from torchmr.gwas.harmonise import Harmoniser, Reasons
+from torchmr.gwas.harmonise import Alignment, Harmoniser, Reasons
 from torchmr.gwas.lookup import IndexedGwas
 from torchmr.gwas.reading import Member, Reader, Record, new_record
 from torchmr.gwas.reference import StandIns
@@ -14,6 +16,7 @@ from torchmr.gwas.variants import completed
 from torchmr.io.grid import PROXY, Entry
 from torchmr.io.gwas.values import COLUMNS
 from torchmr.io.gwas.wanted import Wanted
+from torchmr.io.notes import collecting
 from torchmr.io.pieces import Piece
 from torchmr.io.studies import Study
 
@@ -23,9 +26,13 @@ UNMATCHED, SAME_STUDY = "the studies cannot be matched", "the outcome is the sam
 
 
 class Finder:
-    """The variants of some exposure pieces, made ready once for any number of outcomes."""
+    """The variants of some exposure pieces, made ready once for any number of outcomes.
 
-    def __init__(self, chosen: Mapping[str, Piece], context: Context) -> None:
+    With `apart`, outcomes that are looked up together also get the reasons that each would have by itself.
+    """
+
+    def __init__(self, chosen: Mapping[str, Piece], context: Context, apart: bool = False) -> None:
+        self.apart = apart
         self.context, settings = context, context.settings
         variants, self.offsets, self.groups = Stack(), dict[str, int](), list[tuple[str, int, int]]()
         self.by_identity: dict[tuple, list[int]] = {}
@@ -92,7 +99,13 @@ class Finder:
     def _read(self, reader: Reader, study: Study, record: Record) -> list[Member]:
         gwas, found = reader.whole(study, self.wanted)
         if "inverted" not in found:
-            found["inverted"] = self._inverted(gwas, study.name or study.file)
+            sample = gwas
+            if self.probe is not None and len(found["traits"]) == 1 and study.trait is not None:
+                # The verdict is the whole file's, and must not depend on which of its traits are asked for.
+                probed = Wanted.rows_of([self.probe.table], first=FIRST_ROWS)
+                with collecting([]):
+                    sample, _ = reader.whole(replace(study, trait=None), probed)
+            found["inverted"] = self._inverted(sample, study.name or study.file)
         return reader.split(study, record, gwas.assign(eaf=np.nan) if found["inverted"] else gwas, found)
 
     def _inverted(self, gwas: pd.DataFrame, name: str) -> bool:
@@ -104,8 +117,7 @@ class Finder:
         sample.attrs = {"source": name}
         return self.context.panel.check_frequencies(sample)
 
-    def _add(self, unit: int, members: list[Member], stacks: dict[str, Stack]) -> Entry:
-        names = [member.name for member in members] if self.context.settings.grouped else ["outcome"]
+    def _align(self, members: list[Member], names: list[str]) -> Alignment:
         studies = self.companions | dict(zip(names, (member.gwas for member in members), strict=True))
         if len(studies) < len(self.companions) + len(members) or self.harmoniser.name in studies:
             raise ValueError("Studies that are fitted together need names of their own.")
@@ -125,8 +137,14 @@ class Finder:
         for text, groups in ((UNMATCHED, list(troubles)), (SAME_STUDY, same)):
             if groups:
                 reasons.mark(np.isin(self.group, groups), text, replace=True)
+        return aligned._replace(dropped=reasons.column(), troubles=troubles)
 
-        matches = {}
+    def _add(self, unit: int, members: list[Member], stacks: dict[str, Stack]) -> Entry:
+        names = [member.name for member in members] if self.context.settings.grouped else ["outcome"]
+        aligned = self._align(members, names)
+        matches: dict[str, Any] = {"dropped": aligned.dropped}
+        for place, member in enumerate(members if self.apart else ()):
+            matches[f"dropped_{place}"] = self._align([member], [member.name]).dropped
         for place, (name, gwas) in enumerate(aligned.studies.items()):
             rows = aligned.rows[name]
             used = np.bincount(rows + 1, minlength=len(gwas) + 1)[1:] > 0
@@ -134,7 +152,7 @@ class Finder:
             matches[f"row_{place}"] = np.append(start + used.cumsum() - 1, -1).astype(np.int32)[rows]
             matches[f"sign_{place}"] = aligned.signs[name]
         entry = describe(unit, members, names)
-        entry["first_match"] = stacks["matches"].add(pd.DataFrame(matches | {"dropped": reasons.column()}))[0]
+        entry["first_match"] = stacks["matches"].add(pd.DataFrame(matches))[0]
         entry["background"] = [stacks["backgrounds"].add(table) for table in self.context.backgrounds(members)]
-        entry["troubles"] = [[*self.groups[group], text] for group, text in troubles.items()]
+        entry["troubles"] = [[*self.groups[group], text] for group, text in aligned.troubles.items()]
         return entry

@@ -143,7 +143,8 @@ def prepare_studies(
         [_unnamed(replace(study, region=region), "exposure", joint) for study in exposures],
         [_unnamed(study, "outcome", grouped) for study in outcomes],
     )
-    grid, inputs = _grid(*sides, context)
+    side_by_side = grouped and kind is not GroupedPairs
+    grid, inputs = _grid(*sides, context, side_by_side and not joint)
 
     tables = _tables(grid, context)
     columns = {}  # the studies whose columns take their own names
@@ -151,10 +152,7 @@ def prepare_studies(
         columns["exposure"] = exposures[0].name
     if (names_columns or joint) and not grouped and len(outcomes) == 1 and len(grid.outcomes) == 1:
         columns["outcome"] = outcomes[0].name
-    tables = {
-        role: _finished(table, grid, joint, grouped and kind is not GroupedPairs, columns)
-        for role, table in tables.items()
-    }
+    tables = {role: _finished(table, grid, joint, side_by_side, columns) for role, table in tables.items()}
     for place, variant_set in enumerate(settings.sets):
         if variant_set["ld"] and context.panel is not None:
             tables[ld_role(place)] = correlations(tables[set_role(place)], context.panel, palindromes)
@@ -164,6 +162,7 @@ def prepare_studies(
     record = {"torchmr": __version__, **asdict(settings), "region": region, "relations": relations}
     record["panel"] = panel.name if isinstance(panel, Panel) else panel and os.fspath(panel)
     record["exposures"] = [columns.get(name, name) for name in grid.exposure_studies]
+    record["separate_exposures"] = len(grid.exposures)
     record["outcomes"] = [columns.get(name, name) for name in grid.outcome_entry(0)["studies"]]
     if context.panel is not None:
         files = [path for file in context.panel.files for path in Panel.paths_of(file)]
@@ -185,14 +184,16 @@ class _InMemory(dict[str, Piece]):
         return self[piece].table if kind in (EXPOSURES, OUTCOMES) else self[piece].extras[kind]
 
 
-def _grid(exposures: list[Study], outcomes: list[Study], context: Context) -> tuple[Grid, list[dict[str, Any]]]:
+def _grid(
+    exposures: list[Study], outcomes: list[Study], context: Context, apart: bool
+) -> tuple[Grid, list[dict[str, Any]]]:
     first = [exposures] if context.settings.joint else [[study] for study in exposures]
     second = [outcomes] if context.settings.grouped else [[study] for study in outcomes]
     shelf = _InMemory({EXPOSURES: choose(first, context)})
     entries = shelf[EXPOSURES].about["entries"]
     if all("reason" in entry for entry in entries):
         raise ValueError(f"{entries[0]['reason'].replace('The exposure has no variant with', 'No variant has')}")
-    shelf[OUTCOMES] = Finder({EXPOSURES: shelf[EXPOSURES]}, context).look_up(second)
+    shelf[OUTCOMES] = Finder({EXPOSURES: shelf[EXPOSURES]}, context, apart).look_up(second)
     inputs = [record for piece in shelf.values() for unit in piece.about["inputs"] for record in unit]
     for record in inputs:
         record["name"] = record["name"] or record["role"]

@@ -44,9 +44,10 @@ def record(function: Callable[[], Output], device: torch.device) -> Callable[[],
     if device.type != "cuda":
         return function
     with torch.cuda.device(device):
-        if not hasattr(_recorders, str(device)):
-            setattr(_recorders, str(device), _Recorder())
-        graph, outputs = getattr(_recorders, str(device)).record(function)
+        # It is put back only after a success: a pool whose only graph failed cannot be recorded in again.
+        recorder = vars(_recorders).pop(str(device), None) or _Recorder()
+        graph, outputs = recorder.record(function)
+        setattr(_recorders, str(device), recorder)
 
     def launch() -> Output:
         with torch.cuda.device(device):

@@ -6,10 +6,12 @@ of those variants that was not dropped in choosing, which record it is, with whi
 """
 
 import functools
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -150,7 +152,8 @@ class Grid:
 
     def _outcome_entries(self, token: str, piece: str) -> list[Entry]:
         unit = self.plan.look_ups[piece]["units"].index(token)
-        return [entry for entry in self.about(OUTCOMES, piece)["entries"] if entry["unit"] == unit]
+        entries, unit_of = self.about(OUTCOMES, piece)["entries"], itemgetter("unit")
+        return entries[bisect_left(entries, unit, key=unit_of) : bisect_right(entries, unit, key=unit_of)]
 
     def outcome_entry(self, outcome: int, piece: str | None = None) -> Entry:
         token, place, _ = self.outcomes[outcome]
@@ -204,7 +207,7 @@ class Grid:
         values: dict[str, Any] = {}
         for name in columns:
             if name in records and records[name].dtype == float:
-                values[name] = np.append(records[name].to_numpy(), np.nan)[rows]
+                values[name] = pd.api.extensions.take(records[name].to_numpy(), rows, allow_fill=True)
             elif name in records:
                 values[name] = pd.api.extensions.take(records[name].array, rows, allow_fill=True)
         return oriented(values, sign)
@@ -246,8 +249,7 @@ class Grid:
             return pd.api.extensions.take(values, places, allow_fill=True)
 
         columns: dict[str, Any] = {"pair": numbers}
-        columns["exposure"] = np.array([trait.name for trait in self.exposures], dtype=object)[exposures]
-        columns["outcome"] = np.array([trait.name for trait in self.outcomes], dtype=object)[outcomes]
+        columns["exposure"], columns["outcome"] = self._names[0][exposures], self._names[1][outcomes]
         columns |= {name: rows[name].array for name in PLACE}
         first, *others = self.studies(segment.entry)
         scales = [*self.exposure_scales[exposures].T, *(np.full(len(rows), s) for s in segment.entry["scales"])]
@@ -257,9 +259,17 @@ class Grid:
             columns |= {f"{key}_{name}": spread(cells) for key, cells in values.items()} | _scale(
                 name, scales[study + 1]
             )
-        later = pd.array(spread(self.dropped(segment)), "str")
-        columns["dropped"] = pd.Series(pd.array(rows["dropped"].array, "str")).fillna(pd.Series(later))
+        earlier, matches = pd.Series(pd.array(rows["dropped"].array, "str")), self.table("matches", segment.piece)
+        reasons = {"dropped": "dropped"} | {f"dropped_{name}": f"dropped_{study}" for study, name in enumerate(others)}
+        for column, stored in reasons.items():
+            if stored in matches:
+                later = pd.array(spread(matches[stored].array.take(segment.matches)), "str")
+                columns[column] = earlier.fillna(pd.Series(later))
         return pd.DataFrame(columns)
+
+    @cached_property
+    def _names(self) -> list[np.ndarray]:
+        return [np.array([trait.name for trait in side], dtype=object) for side in (self.exposures, self.outcomes)]
 
     @cached_property
     def exposure_studies(self) -> list[str]:

@@ -102,11 +102,12 @@ class Prepared:
 
     @classmethod
     def _load(cls, path: Path) -> "Prepared":
+        text = record_file(path).read_bytes() if record_file(path).is_file() else b""
         try:
-            record = json.loads(record_file(path).read_bytes())
-            files = record["files"] if "torchmr" in record else None
-        except (OSError, ValueError, KeyError, TypeError):  # there is none, or it is another program's
-            files = None
+            record = json.loads(text) if b'"torchmr"' in text else {}  # there may be none, or another program's
+        except ValueError:
+            raise ValueError(f"{record_file(path)} is damaged. Prepare the table again, or delete that.") from None
+        files = record.get("files") if "torchmr" in record and isinstance(record, dict) else None
         if files and path.is_file() and checksum(path) != files[set_role(0)][1]:
             caution(
                 f"{path} has changed since it was prepared, so {record_file(path).name} and its files are not used."
@@ -141,9 +142,7 @@ class Prepared:
         for each in needs:
             place = self.sets.index(each.variant_set) if each.variant_set in self.sets else 0
             roles |= {set_role(place)} if each.ld == "refused" else {set_role(place), ld_role(place)}
-            linked = ld_role(place) in self.tables and ld_role(place) not in self.given
-            if each.ld == "refused" and linked and self.settings["r2"] > INDEPENDENT_R2:
-                caution(f"A method takes no LD, but the variants were clumped at an r² of {self.settings['r2']:g}.")
+            check_independence(each, self.settings.get("r2", 0), ld_role(place) in self.tables)
         tables = {role: table for role, table in self.tables.items() if role in roles}
         written = {role: found for role, (_, found) in self.settings.get("files", {}).items() if role not in self.given}
         for role in set(written) & set(tables):
@@ -161,8 +160,18 @@ class Prepared:
         if kind is not Traits and len(exposures) == 1 and "beta_exposure" not in table:
             table = _renamed(table, exposures[0], "exposure")
         if kind is Pairs and len(exposures) == 1 and "beta_outcome" not in table and outcomes != ["outcome"]:
-            frames = [_renamed(table, name, "outcome").frame.assign(outcome=name) for name in outcomes]
+            frames = [_one_outcome(table, name) for name in outcomes]
             return Table(pd.concat(frames, ignore_index=True), table.source, lambda row: f"row {row + 1}")
+        if kind is Pairs and len(exposures) > 1:
+            raise ValueError(
+                f"The exposures of {table.source} were selected jointly. To fit each by itself, name the method in "
+                "prepare."
+            )
+        if kind is Traits and self.settings.get("separate_exposures", 0) > 1:
+            raise ValueError(
+                f"The exposures of {table.source} were selected one by one. To fit them together, name the method in "
+                "prepare."
+            )
         return table
 
     def selection(self, place: int) -> Selection | None:
@@ -221,6 +230,21 @@ def _renamed(table: Table, study: str, side: str) -> Table:
     return Table(table.frame.set_axis(columns, axis=1), table.source, table.locate)
 
 
+def _one_outcome(table: Table, name: str) -> pd.DataFrame:
+    """A variant that another outcome lacks still serves this one."""
+    frame = _renamed(table, name, "outcome").frame.assign(outcome=name)
+    return frame.assign(dropped=frame[f"dropped_{name}"]) if f"dropped_{name}" in frame else frame
+
+
+def check_independence(needs: Needs, r2: float, has_ld: bool) -> None:
+    """Caution against variants that were loosely clumped and are fitted without their LD."""
+    if r2 > INDEPENDENT_R2 and not needs.region and (needs.ld == "refused" or not has_ld):
+        caution(
+            f"The variants were clumped at an r² of {r2:g}, and some methods will take them to be independent. "
+            "Prepare them with --ld-matrix, and fit that table with methods that use LD."
+        )
+
+
 def read_pairs(path: File) -> Pairs:
     """Read an instrument table from a CSV, TSV or Parquet file, as a [pair, snp] batch.
 
@@ -229,4 +253,6 @@ def read_pairs(path: File) -> Pairs:
     prepared = Prepared.of(path)
     pairs = Pairs.from_table(prepared.table(set_role(0), Pairs))
     pairs.selection = prepared.selection(0)
+    if ld_role(0) in prepared.tables and prepared.settings["r2"] > INDEPENDENT_R2:
+        caution(f"read_pairs leaves the LD of {path} behind. Give the path to mr.fit, or add the LD with with_ld.")
     return pairs

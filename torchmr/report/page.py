@@ -15,6 +15,7 @@ from torchmr import __version__
 from torchmr.data.result import on_outcome
 from torchmr.io.export import check_destination, replacing
 from torchmr.io.folder import ResultsFolder
+from torchmr.io.notes import caution
 from torchmr.io.tables import as_table
 from torchmr.methods.registry import METHODS
 from torchmr.plot.view import View, rows_of
@@ -53,6 +54,8 @@ def write_report(
         if table.empty:
             raise ValueError(f"The results have no pair with the {side} {name!r}.")
 
+    for label in set(table["method"]) - set(pair.method_classes(table)):
+        caution(f"{label} is not in mr.METHODS, so its own columns and pictures are left out.")
     count = table["pair"].nunique()
     shown = table["pair"].iloc[:1] if count == 1 else scan.strongest(table, DETAILED if folder else 0)
     own = [table[table["pair"] == number].reset_index(drop=True) for number in shown]

@@ -101,7 +101,20 @@ class FileSource(Source):
         contents = self.plan.look_ups[piece]
         with self._one_finder:
             finder = self._finder(tuple(contents["exposure_pieces"]))
-        return finder.look_up(self._units(piece, contents["units"]))
+        found = finder.look_up(self._units(piece, contents["units"]))
+        for token, records in zip(contents["units"], found.about["inputs"], strict=True):
+            errors = [record["error"] for record in records if record["error"]]
+            # Stored, the failure would stay with the new pairs even once the file is back as it was.
+            if errors and self._was_read(token):
+                raise ValueError(f"{errors[0]} It could be read before: mend it, and repeat the command.")
+        return found
+
+    def _was_read(self, token: str) -> bool:
+        piece = self.grid.look_ups[token][0]
+        if piece.startswith(self.store.id):
+            return False
+        records = self.disk.about(OUTCOMES, piece)["inputs"][self.plan.look_ups[piece]["units"].index(token)]
+        return not any(record["error"] for record in records)
 
     def _make_finder(self, pieces: tuple[str, ...]) -> Finder:
         chosen = {}
@@ -176,10 +189,11 @@ class FileSource(Source):
     def earlier_numbers(self, run: Run, pairs: np.ndarray) -> np.ndarray:
         if run.settings["id"] not in self._earlier:
             theirs = Grid(GridPlan(**run.settings["grid"]), self.disk)
+            stale = set(self.store.settings["stale"][run.settings["id"]])
             places = [
                 np.array([numbers.get(trait, -1) for trait in ours])
                 for ours, own in ((self.grid.exposures, theirs.exposures), (self.grid.outcomes, theirs.outcomes))
-                for numbers in [{trait: number for number, trait in enumerate(own)}]
+                for numbers in [{trait: number for number, trait in enumerate(own) if trait.token not in stale}]
             ]
             self._earlier[run.settings["id"]] = places[0], places[1], len(theirs.exposures)
         exposure_places, outcome_places, count = self._earlier[run.settings["id"]]

@@ -101,7 +101,7 @@ class TablePlanner:
         prepared, kind, tables = self.prepared, self.analysis.kind, dict[str, pd.DataFrame]()
         inputs = prepared.inputs(kind, self.analysis.layout, tables)
         for model in self.analysis.models:
-            check_data(model, inputs.data_for(model.needs))
+            check_data(model, inputs.data_for(model.needs, model.name))
         data = inputs.main
         pairs = pd.DataFrame({side: data.pair_names(side) for side in ("exposure", "outcome")})
         scales = data.labels.get("outcome_scale")

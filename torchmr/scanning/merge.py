@@ -41,7 +41,8 @@ def _write(scan: Scan) -> None:
     Run(store.path, store.settings, published=False).check_files()
     corrections, counts, with_answers = _corrections(scan, files)
     summary = _summary(scan, files, with_answers) | counts
-    if store.settings["overwrite"] and not len(with_answers):
+    had_work = store.settings["run"] > 1 or (store.path / RESULTS).exists()
+    if store.settings["overwrite"] and had_work and not len(with_answers):
         store.abandon()
         errors = [record["error"] for record in summary["inputs"] if record.get("error")]
         statuses = ", ".join(sorted({status for own in counts["statuses"].values() for status in own}))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -26,6 +26,13 @@ MOST_PAIRS = 100_000_000
 TYPICAL_VARIANTS = 100
 MOST_TOGETHER = 16  # exposure files in a piece
 Unit = list[Study]
+
+
+class Usable(NamedTuple):
+    """An earlier run, and the wanted units whose files are still as that run found them."""
+
+    run: Run
+    tokens: set[str]
 
 
 def check_pairs(pairs: int) -> None:
@@ -91,6 +98,7 @@ class FilePlanner:
         if self.given["panel"]:  # a fault in it is no study's
             Panel.open(self.given["panel"])
         size, tokens, units = self.size(), dict[str, list[str]](), dict[str, Unit]()
+        usable = [Usable(run, set()) for run in earlier]
         for side, own in self.units.items():
             found = [self._tokens(side, run) for run in earlier]
             tokens[side] = [
@@ -98,21 +106,24 @@ class FilePlanner:
                 for place in range(len(own))
             ]
             units |= zip(tokens[side], own, strict=True)
+            for each, theirs in zip(usable, found, strict=True):
+                each.tokens.update(set(tokens[side]).intersection(theirs))
         if earlier and not overwrite:
             self._refuse_losses(earlier[0], units)
 
         plan = GridPlan([each["name"] for each in self.given["sets"]], tokens[EXPOSURES], tokens[OUTCOMES], {}, {}, {})
         plan.units = {token: _specified(unit) for token, unit in units.items()}
         names = (f"{identity}-{number:09}" for number in range(1, 10**9))
-        _plan_exposures(plan, units, earlier, names)
-        _plan_look_ups(plan, units, earlier, names)
+        _plan_exposures(plan, units, usable, names)
+        _plan_look_ups(plan, units, usable, names)
         if not self.given["grouped"]:
             plan.expanding = _expanding(plan, units, earlier)
         states = {file: file_state(file) for file in self.files()}
         for run in earlier:  # a file that is away for now is still expected
             states |= {file: run.settings["file_states"].get(file) for file, state in states.items() if state is None}
         random = earlier[0].settings["random"] if earlier else f"{identity}-{0:09}"
-        return size | {"grid": asdict(plan), "random": random, "file_states": states}
+        stale = {run.settings["id"]: sorted(set(run.settings["grid"]["units"]) - own) for run, own in usable}
+        return size | {"grid": asdict(plan), "random": random, "file_states": states, "stale": stale}
 
     def _refuse_losses(self, run: Run, units: dict[str, Unit]) -> None:
         """A study that gave results is replaced or left out only by overwriting."""
@@ -137,7 +148,8 @@ def _gave_results(run: Run, token: str, side: str) -> bool:
         return token in run.summary["answered"]
     files = {study["file"] for study in run.settings["grid"]["units"][token]}
     read = [record for record in run.records if record["file"] in files and record["role"] == side[:-1]]
-    return bool(read) and not any(record["error"] for record in read)
+    # An overwrite that is under way stands before finished results, even for the files that it has not yet read.
+    return (bool(read) or run.settings["overwrite"]) and not any(record["error"] for record in read)
 
 
 def _files(unit: Unit) -> list[str]:
@@ -156,14 +168,15 @@ def _by_file(tokens: list[str], units: dict[str, Unit]) -> list[list[str]]:
     return list(groups.values())
 
 
-def _plan_exposures(plan: GridPlan, units: dict[str, Unit], earlier: list[Run], names: Iterator[str]) -> None:
+def _plan_exposures(plan: GridPlan, units: dict[str, Unit], earlier: list[Usable], names: Iterator[str]) -> None:
     """In a piece that is kept, a unit that is no longer wanted has an empty token."""
     waiting = dict.fromkeys(plan.exposures)
-    for run in earlier:
+    for run, usable in earlier:
         for piece, tokens in run.settings["grid"]["exposure_pieces"].items():
-            wanted = [token if token in waiting else "" for token in tokens]
+            wanted = [token if token in waiting and token in usable else "" for token in tokens]
             if any(wanted) and DiskShelf(run.path).path(EXPOSURES, piece).exists():
-                plan.exposure_pieces[piece] = wanted
+                kept = plan.exposure_pieces.get(piece, wanted)  # a later run may have kept only some of its units
+                plan.exposure_pieces[piece] = [old or new for old, new in zip(kept, wanted, strict=True)]
                 for token in filter(None, wanted):
                     del waiting[token]
     files = _by_file(list(waiting), units)
@@ -172,14 +185,18 @@ def _plan_exposures(plan: GridPlan, units: dict[str, Unit], earlier: list[Run], 
         plan.exposure_pieces[next(names)] = [token for tokens in files[start : start + together] for token in tokens]
 
 
-def _plan_look_ups(plan: GridPlan, units: dict[str, Unit], earlier: list[Run], names: Iterator[str]) -> None:
+def _plan_look_ups(plan: GridPlan, units: dict[str, Unit], earlier: list[Usable], names: Iterator[str]) -> None:
     waiting = {token: set(plan.exposure_pieces) for token in plan.outcomes}
-    for run in earlier:
+    for run, usable in earlier:
         for piece, contents in run.settings["grid"]["look_ups"].items():
             covered = [name for name in contents["exposure_pieces"] if name in plan.exposure_pieces]
-            wanted = [token if waiting.get(token, set()).issuperset(covered) else "" for token in contents["units"]]
-            if covered and any(wanted) and DiskShelf(run.path).path(OUTCOMES, piece).exists():
-                plan.look_ups[piece] = {"units": wanted, "exposure_pieces": covered}
+            wanted = [t if t in usable and waiting[t].issuperset(covered) else "" for t in contents["units"]]
+            kept = plan.look_ups.get(piece, {"units": wanted, "exposure_pieces": covered})
+            if not covered or not any(wanted) or kept["exposure_pieces"] != covered:
+                continue
+            if DiskShelf(run.path).path(OUTCOMES, piece).exists():
+                tokens = [old or new for old, new in zip(kept["units"], wanted, strict=True)]
+                plan.look_ups[piece] = {"units": tokens, "exposure_pieces": covered}
                 for token in filter(None, wanted):
                     waiting[token] -= set(covered)
     for tokens in _by_file([token for token in plan.outcomes if waiting[token]], units):

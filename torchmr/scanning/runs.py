@@ -186,7 +186,7 @@ def open_run(path: Path, planner: Planner, overwrite: bool, sizes: Callable[[dic
         number = 1 + max((run.settings.get("run", 0) for run in runs), default=0)
         settings = {"torchmr_format": FORMAT, "id": begun, "run": number, "created": f"{datetime.now(UTC):%FT%TZ}"}
         settings |= {"software": _software(), "analysis": asdict(planner.analysis), **planned, **sizes(planned)}
-        settings |= {"fresh": fresh, "overwrite": replacing and bool(runs), "fixed_files": planner.fixed_files()}
+        settings |= {"fresh": fresh, "overwrite": replacing, "fixed_files": planner.fixed_files()}
         settings["builds_on"] = [run.settings["id"] for run in earlier]
         Store(path, json.loads(json.dumps(settings))).begin()
 
