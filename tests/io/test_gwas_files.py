@@ -129,7 +129,7 @@ def test_odds_ratios_and_scales(tmp_path):
         {"snp": list("abcdef"), "ea": "A", "OR": odds, "se": 0.05, "p": 2 * stats.norm.sf(abs(np.log(odds)) / 0.05)}
     )
     close(read(tmp_path, frame.to_csv(index=False)).beta.tolist(), np.log(odds))
-    with pytest.warns(UserWarning, match="like an odds ratio"):
+    with pytest.warns(UserWarning, match="holds odds ratios"):
         close(read(tmp_path, frame.rename(columns={"OR": "beta"}).to_csv(index=False)).beta.tolist(), np.log(odds))
     with pytest.warns(UserWarning, match="scale of the standard error"):
         read(tmp_path, frame.assign(se=0.5).to_csv(index=False))

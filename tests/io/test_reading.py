@@ -88,7 +88,6 @@ def test_numbers_and_names_survive_a_file_exactly(tmp_path_factory, numbers, nam
             r"beta_exposure, row 3 \(line 7\)",
         ),
         (CLEAN.replace("0.03", "<0.03"), "column se_outcome, row 2"),
-        (CLEAN + CLEAN, r"row 4 \(line 5\): 'beta_exposure' is not a number"),
         (CLEAN.replace("0.11", '"1,100"'), "column beta_exposure, row 1 .* ambiguous"),
         (CLEAN.replace("NA,Größe,rs2", ",Größe,rs2"), "column exposure, row 2 .* is missing"),
         (CLEAN.replace("NA,", "bmi,", 2), "column exposure, row 3 .* is missing"),

@@ -33,6 +33,7 @@ def fit(
     device: str | torch.device | None = None,
     compile: bool | None = None,
     background: Source | None = None,
+    columns: Mapping[str, str | None] | None = None,
 ) -> pd.DataFrame:
     """Run methods on every pair and return the results table: a row for each pair, method and term.
 
@@ -46,13 +47,17 @@ def fit(
         As in a method's own call.
     background : like `data`, optional
         Random variants of the same studies, for the methods that use them.
+    columns : optional
+        A table's own column for a name, as in {"beta_exposure": "gX", "exposure": "Gene"}.
     """
     options: dict[str, Any] = {"seed": seed, "device": device, "compile": compile}
     if isinstance(data, TABLES):
-        prepared, models, relations = plan_table(Prepared.of(data, background=background), methods)
+        prepared, models, relations = plan_table(Prepared.of(data, columns, background=background), methods)
         inputs = prepared.inputs(data_kind(models), relations)
         return results_table(fit_each(inputs, labelled(models), **options))
 
+    if columns:
+        raise TypeError("columns= is for a table or a file.")
     linked = isinstance(data, Batch) and data.has("ld")
     models = as_methods(default_methods(type(data), linked=linked) if methods is None else methods)
     if isinstance(data, Cohort) and models and background is None:

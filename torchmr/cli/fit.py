@@ -9,7 +9,7 @@ from typing import Literal
 from torchmr import defaults
 from torchmr.cli.options import RELATING, RelatingOptions
 from torchmr.cli.scan import summarise
-from torchmr.cli.shared import Listed, Settings, Switch, check_outputs, configured, note
+from torchmr.cli.shared import Listed, Settings, Several, Switch, check_outputs, configured, named_columns, note
 
 
 def fit(
@@ -17,6 +17,7 @@ def fit(
     /,
     *,
     method: Listed = (),
+    column: Several = (),
     background: Path | None = None,
     relating: RelatingOptions = RELATING,
     ld_matrix: Path | None = None,
@@ -32,11 +33,13 @@ def fit(
     Parameters
     ----------
     table
-        A CSV, TSV or Parquet file with beta_exposure, se_exposure, beta_outcome and se_outcome, or
+        A text, Parquet or Excel file with beta_exposure, se_exposure, beta_outcome and se_outcome, or
         TwoSampleMR's harmonised table. Several traits or studies are beta_NAME and se_NAME. A table from torchmr
         prepare brings its settings, LD and background.
     method
         Methods, separated by commas, such as ivw,pcmr. By default the standard set for the table.
+    column
+        The table's own column for a name, such as beta_exposure=gX or exposure=Gene.
     background
         Random, LD-pruned variants of the same studies, in the same columns.
     ld_matrix
@@ -63,7 +66,10 @@ def fit(
     from torchmr.io.prepared import Prepared
     from torchmr.methods.registry import data_kind, labelled
 
-    related, prepared = relating.options, Prepared.of(table, background=background, ld_matrix=ld_matrix)
+    related, prepared = (
+        relating.options,
+        Prepared.of(table, named_columns(column), background=background, ld_matrix=ld_matrix),
+    )
     models = configured(method or table_methods(prepared, **related), settings)
     if out is not None and (out.is_dir() or not out.suffix):
         from torchmr.scanning.api import scan

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchmr import defaults
 from torchmr.cli.options import CHOOSING, RELATING, ChoosingOptions, RelatingOptions
-from torchmr.cli.shared import Failed, Listed, Settings, Several, Switch, configured, note
+from torchmr.cli.shared import Failed, Listed, Settings, Several, Switch, configured, named_columns, note
 
 if TYPE_CHECKING:
     from torchmr.io.folder import ResultsFolder
@@ -106,12 +106,10 @@ def scan(
     from torchmr.scanning.api import usual_methods
 
     started = time.perf_counter()
-    if any("=" not in entry for entry in column):
-        raise ValueError("Write --column ROLE=NAME. A manifest can name each file's own columns.")
     options: dict[str, Any] = {
         "methods": configured(method or usual_methods(instruments, **relating.options), settings),
         "follow_up": configured(follow_up, follow_set),
-        "columns": {role: name or None for role, _, name in (entry.partition("=") for entry in column)},
+        "columns": named_columns(column),
         "background": int(background) if background and background.isdigit() else background,
         **choosing.options,
         **relating.options,

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
-from torchmr.cli.shared import Switch, check_outputs, note
+from torchmr.cli.shared import Several, Switch, check_outputs, named_columns, note
 
 Numbers = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
 MOST_VALUES = 100_000
@@ -16,6 +16,7 @@ def sensitivity(
     table: Path | None = None,
     /,
     *,
+    column: Several = (),
     estimate: float | None = None,
     ci: Numbers = None,
     measured_effect: Numbers = None,
@@ -40,6 +41,8 @@ def sensitivity(
     ----------
     table
         An instrument table, whose IVW estimates are examined. Or give a published --estimate.
+    column
+        The table's own column for a name, as for torchmr fit.
     estimate
         A published estimate; for an odds ratio, its logarithm.
     ci
@@ -95,11 +98,10 @@ def sensitivity(
         )
     if confounder and not confounder_outcome:
         raise ValueError("--confounder needs --confounder-outcome, the confounder's effect on the outcome.")
-    result = (
-        None
-        if table is None
-        else IVW()(Prepared.of(table).for_methods([IVW.needs]).inputs(Pairs, {}).data_for(IVW.needs, IVW.name))
-    )
+    result = None
+    if table is not None:
+        prepared = Prepared.of(table, named_columns(column)).for_methods([IVW.needs])
+        result = IVW()(prepared.inputs(Pairs, {}).data_for(IVW.needs, IVW.name))
     analysis = Sensitivity(result, estimate=estimate, estimator=estimator, **published)
     tables = {"grid": analysis.grid, "quartiles": analysis.quartiles, "tipping": analysis.tipping_points}
     frame = tables[show](**tried, **confounders)

@@ -76,3 +76,9 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None],
             raise ValueError(f"Cannot write {path}: the command already uses that file. Choose another name.")
         check_destination(path, overwrite)
         taken.append(path.resolve())
+
+
+def named_columns(entries: tuple[str, ...]) -> dict[str, str | None]:
+    if any("=" not in entry for entry in entries):
+        raise ValueError("Write --column ROLE=NAME, or ROLE= to take a role away.")
+    return {role: name or None for role, _, name in (entry.partition("=") for entry in entries)}

@@ -13,6 +13,7 @@ from torchmr.data.columns import GROUPED, Declared
 from torchmr.data.correlation import by_name, check_noise_corr
 from torchmr.data.declarations import Selection
 from torchmr.data.instruments import Instruments
+from torchmr.data.naming import standard
 from torchmr.data.ragged import VariantRows
 from torchmr.data.table import Table, canonical
 
@@ -142,6 +143,7 @@ class GroupedPairs(Batch):
 
     @classmethod
     def from_table(cls, table: Table, proportion: Any = None, noise_corr: Any = None) -> Self:
+        table = standard(table)
         found = [name for name in table.traits() if name.lower() != "exposure"]
         if proportion is not None and not isinstance(proportion, Mapping) and len(proportion) == len(found):
             proportion = dict(zip(found, proportion, strict=True))

@@ -10,6 +10,7 @@ import torch
 from torchmr.data.block import LARGEST, SMALLEST_SE
 from torchmr.data.columns import LABELS, PAIRS, VARIANT_LABELS
 from torchmr.data.labels import Labels
+from torchmr.data.odds import are_odds
 from torchmr.data.ragged import Rows, VariantRows
 from torchmr.data.table import FALSE, MISSING, Table, TableError, canonical
 
@@ -51,6 +52,7 @@ class Instruments:
         self._present = present
         self._leave_out_unusable()
         self._check_alleles()
+        self._check_odds(len(keys))
         snp = self._variants()
         if snp is not None:
             self._leave_out(np.append(snp.names.str.lower().isin(SUMMARY_ROWS), False)[snp.codes], "a summary row")
@@ -205,6 +207,28 @@ class Instruments:
             if differ.any():
                 problem = "is not the exposure's effect allele. Harmonise the table first."
                 raise self.table.error(columns[1], int(differ.argmax()), problem)
+
+    def _check_odds(self, pairs: int) -> None:
+        for trait in self.traits:
+            beta, se = self._values[f"beta_{trait}"], self._values[f"se_{trait}"]
+            near_one = self._used & (beta > 0.5)
+            if not near_one.any():
+                continue
+            sizes, near = (np.bincount(self._pair[rows], minlength=pairs) for rows in (self._used, near_one))
+            rows = np.flatnonzero(self._used & (near > 0.8 * sizes)[self._pair])
+            p = np.full(len(beta), np.nan)
+            if len(rows) and (found := self.table.first_of(f"{name}_{trait}" for name in ("pval", "p", "pvalue"))):
+                with suppress(TableError):
+                    p = self.table.numbers(found, bounds=True)
+            # All such pairs at once, and the largest few by themselves.
+            largest = pd.Series(self._pair[rows]).value_counts().index[:20]
+            for own in [rows, *(rows[self._pair[rows] == pair] for pair in largest)] if len(rows) else ():
+                if are_odds(beta[own], se[own], p[own]):
+                    problem = (
+                        "and the others of its pair look like odds ratios. Give their logarithms, with the standard "
+                        f"errors of those. If they are not odds ratios, a column pval_{trait} will show it."
+                    )
+                    raise self.table.error(f"beta_{trait}", int(own[0]), problem)
 
     def _variants(self) -> Labels | None:
         if "snp" not in self.table:

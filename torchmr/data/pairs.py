@@ -10,6 +10,7 @@ from torchmr.data.batch import Batch
 from torchmr.data.columns import PAIRS, Declared
 from torchmr.data.declarations import Selection
 from torchmr.data.instruments import Instruments
+from torchmr.data.naming import standard
 from torchmr.data.ragged import VariantRows
 from torchmr.data.table import Table
 
@@ -104,7 +105,7 @@ class Pairs(Batch):
 
     @classmethod
     def from_table(cls, table: Table) -> Self:
-        return cls.from_rows(Instruments(table, ["exposure", "outcome"]).usable())
+        return cls.from_rows(Instruments(standard(table), ["exposure", "outcome"]).usable())
 
     @classmethod
     def from_rows(cls, rows: VariantRows) -> Self:

@@ -28,6 +28,8 @@ def canonical(name: object) -> str:
 
 
 class Table:
+    is_standard = False  # whether `naming.standard` has been over it
+
     def __init__(self, frame: pd.DataFrame, source: str, locate: Callable[[int], str]) -> None:
         self.frame, self.source, self.locate = frame, source, locate
         self.names = [canonical(name) for name in frame.columns]
@@ -80,8 +82,11 @@ class Table:
         value = "" if pd.isna(column.iloc[row]) else str(column.iloc[row])[:60]
         return TableError(f"{self.source}, column {column.name}, {self.locate(row)}: {value!r} {problem}")
 
-    def numbers(self, name: str, whole: bool = False) -> np.ndarray:
-        """A column as float64, with NaN where a cell is missing. Sizes and `whole` numbers may have thousands marks."""
+    def numbers(self, name: str, whole: bool = False, bounds: bool = False) -> np.ndarray:
+        """A column as float64, with NaN where a cell is missing.
+
+        Sizes and `whole` numbers may have thousands marks. With `bounds`, <1e-300 is read as 1e-300.
+        """
         whole = whole or name.startswith("n_")
         cells = self.cells(name)
         if cells.dtype.kind in "fiu":
@@ -96,11 +101,13 @@ class Table:
         try:
             return _to_float(text)
         except pa.ArrowInvalid:
-            text = self._text(name).str.replace("−", "-")
+            text = _untypeset(self._text(name))
         if whole:
             text = text.str.replace("[ '\u00a0\u202f]", "", regex=True)  # thousands marks
         text = text.mask(text.str.lower().isin(MISSING))
         plain = self._without_commas(name, text, whole) if text.str.contains(",", regex=False).any() else text
+        if bounds:
+            plain = plain.str.lstrip("<≤= ")
         wrong = (~plain.str.contains(NUMBER)).to_numpy(bool, na_value=False)
         if wrong.any():
             problem = "is not a number. Correct it, or leave the cell empty to leave the row out."
@@ -158,10 +165,15 @@ class Table:
 
     def cells(self, name: str) -> pd.Series:
         places = [place for place, found in enumerate(self.names) if found == name]
-        if len(places) > 1:
+        if any(not self.frame.iloc[:, place].equals(self.frame.iloc[:, places[0]]) for place in places[1:]):
             spellings = " and ".join(str(self.frame.columns[place]) for place in places)
             raise TableError(f"{self.source} has {name} more than once ({spellings}). Keep one of them.")
         return self.frame.iloc[:, places[0]]
+
+
+def _untypeset(text: pd.Series) -> pd.Series:
+    """Numbers as journals print them, such as –0.3 and 1.2 × 10−30, as programs do."""
+    return text.str.replace("[−–—‐‑]", "-", regex=True).str.replace(r"\s*[×xX*]\s*10\^?\s*-\s*", "e-", regex=True)
 
 
 def _to_float(text: pd.Series) -> np.ndarray:

@@ -13,6 +13,8 @@ from torchmr.data.columns import TRAITS, Declared
 from torchmr.data.correlation import by_name, check_noise_corr
 from torchmr.data.declarations import Selection
 from torchmr.data.instruments import Instruments
+from torchmr.data.long_form import widened
+from torchmr.data.naming import standard
 from torchmr.data.ragged import VariantRows
 from torchmr.data.table import Table, TableError, canonical
 
@@ -126,6 +128,9 @@ class Traits(Batch):
 
     @classmethod
     def from_table(cls, table: Table, names: Any = None, stages: Any = None, noise_corr: Any = None) -> Self:
+        table = standard(table)
+        if names is None or not all(canonical(f"beta_{name}") in table for name in names):
+            table = widened(table)
         if names is None:
             # TwoSampleMR's tables may put the outcome's columns first.
             names = sorted(table.traits(), key=lambda name: name.lower() == "outcome")

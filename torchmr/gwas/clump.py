@@ -19,6 +19,7 @@ from torchmr.io.gwas.values import p_of_z
 from torchmr.io.notes import caution
 
 NOT_IN_PANEL, IN_LD, TOO_NEAR = "not in the panel", "in LD with a stronger variant", "near a stronger variant"
+LEAST_COPIES = 5  # of the rarer allele; with fewer, variants in strong LD often share no carrier and look unlinked
 READ_TOGETHER = 20_000_000  # genotypes
 COMPARED_TOGETHER = 200_000  # words of 64 people
 
@@ -87,22 +88,31 @@ def clump_traits(table: pd.DataFrame, panel: Panel, r2: float, kb: float, missin
     window, indexed = 1000 * between("kb", kb, 0, math.inf), IndexedGwas(table)
     mark_repeats(table)
     (rows, troubles), trait = panel.locate_traits(indexed), indexed.group
-    absent, chrom, pos = rows < 0, panel.chrom[rows], panel.pos[rows].astype(float)
+    planes = panel_planes(panel, rows)
+    frequency = allele_frequencies(planes)
+    copies = 2 * min(map(np.sum, panel.founders)) * np.minimum(frequency, 1 - frequency)
+    absent, chrom, pos = (rows < 0) | ~(copies > LEAST_COPIES - 0.5), panel.chrom[rows], panel.pos[rows].astype(float)
+    lacked = table["chrom"][absent].dropna().unique()
     if absent.any():
-        chrom[absent] = pd.Index(panel.variants["chrom"].unique()).get_indexer(pd.Index(table["chrom"][absent]))
+        chrom[absent] = panel.chromosomes.append(pd.Index(lacked)).unique().get_indexer(table["chrom"][absent])
         pos[absent] = table["pos"][absent].to_numpy(float, na_value=np.nan)
         # A distance means nothing between two builds.
         moved = indexed.count(~absent & (np.abs(table["pos"].to_numpy(float, na_value=np.nan) - pos) > 0))
         placed = (chrom >= 0) & np.isfinite(pos) & (2 * moved <= indexed.count(~absent))[trait]
         mark(table, absent & ~(placed & (missing == "distance")), NOT_IN_PANEL)
-    open_, planes = table["dropped"].isna().to_numpy(), panel_planes(panel, rows)
+    open_, advice = table["dropped"].isna().to_numpy(), "Check its variants and build."
+    if unknown := [name for name in lacked if name not in panel.chromosomes]:
+        advice = f"It has no chromosome {', '.join(unknown[:5])}. Use another panel, or missing='distance'."
+    elif (absent & (rows >= 0)).any():
+        advice = (
+            f"A variant needs {LEAST_COPIES} copies of each allele there. Use a larger panel, or missing='distance'."
+        )
     lacking = {
-        number: f"None of the {indexed.sizes[number]} candidates is in the panel {panel.name}. "
-        "Check its variants and build."
+        number: f"None of the {indexed.sizes[number]} candidates is in the panel {panel.name}. {advice}"
         for number in np.flatnonzero((indexed.count(open_ | ~absent) == 0) & (indexed.sizes > 0)).tolist()
     }
 
-    leader = leaders(planes, trait * (len(panel.chrom) + 1) + chrom, pos, open_, absent, r2, window)
+    leader = leaders(planes, trait * (chrom.max(initial=0) + 2) + chrom, pos, open_, absent, r2, window)
     followers = (leader >= 0) & (leader != np.arange(len(table)))
     mark(table, followers & (absent | absent[leader]), TOO_NEAR)
     mark(table, followers, IN_LD)
@@ -111,7 +121,7 @@ def clump_traits(table: pd.DataFrame, panel: Panel, r2: float, kb: float, missin
         own = np.flatnonzero(trait == number)
         if text := _lost_lead(table.take(own).reset_index(drop=True), chrom[own], pos[own], window):
             notes[number] = text
-    theirs = Records.of(panel.variants.take(rows), np.where(absent, np.nan, allele_frequencies(planes)))
+    theirs = Records.of(panel.variants.take(rows), np.where(absent, np.nan, frequency))
     return Clumped(trait, leader, troubles, lacking, notes, indexed.records, theirs)
 
 

@@ -73,7 +73,7 @@ class Finder:
         return IndexedGwas(variants.take(rows).reset_index(drop=True))
 
     def look_up(self, units: Sequence[Sequence[Study]]) -> Piece:
-        reader = Reader([study for unit in units for study in unit], self.context.cache)
+        reader = Reader([study for unit in units for study in unit], self.context.cache, "outcome")
         stacks, entries, inputs = {name: Stack() for name in ("records", "matches", "backgrounds")}, [], []
         for number, unit in enumerate(units):
             records, own = [new_record("outcome", study) for study in unit], list[Entry]()

@@ -2,6 +2,7 @@
 
 import functools
 import glob
+import itertools
 import os
 from pathlib import Path
 
@@ -31,9 +32,24 @@ class Panel:
         self.starts = np.cumsum([0, *map(len, tables)])
         self.variants = pd.concat(tables, ignore_index=True)
         self.founders = [_founders(path.with_suffix(COMPANIONS[path.suffix][1])) for path in files]
-        self.chrom, self.pos = pd.factorize(self.variants["chrom"])[0], self.variants["pos"].to_numpy(np.int64)
+        self.chrom, self.chromosomes = pd.factorize(self.variants["chrom"])
+        self.pos = self.variants["pos"].to_numpy(np.int64)
+        self._check_parts()
         self.lookup = IndexedGwas(self.variants)
         self._frequencies: dict[int, float] = {}  # by row, since a scan asks for the same ones for every outcome
+
+    def _check_parts(self) -> None:
+        """A panel's files are its chromosomes, and not several populations."""
+        if len(self.files) == 1:
+            return
+        places = np.split(self.chrom * 2**32 + self.pos, self.starts[1:-1])
+        for (one, ours), (other, theirs) in itertools.combinations(zip(self.files, places, strict=True), 2):
+            begin_alike = len(ours) and len(theirs) and ours[0] >> 32 == theirs[0] >> 32
+            if begin_alike and 10 * len(np.intersect1d(ours, theirs)) > min(len(ours), len(theirs)):
+                raise TableError(
+                    f"{one} and {other.name} hold the same variants, so they are not parts of one panel. Name one "
+                    f"of: {', '.join(file.stem for file in self.files[:30])}."
+                )
 
     @classmethod
     def open(cls, source: "str | os.PathLike[str] | Panel") -> "Panel":

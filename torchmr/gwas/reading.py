@@ -39,18 +39,21 @@ def new_record(role: str, study: Study) -> Record:
 class Reader:
     """Reads some studies. Those that share a file share its reading, for the same `Wanted`."""
 
-    def __init__(self, studies: Sequence[Study], cache: bool) -> None:
+    def __init__(self, studies: Sequence[Study], cache: bool, side: str = "exposure") -> None:
+        self.side, self.divided = side, dict[tuple[Any, ...], bool]()
         self.cache, self.uses = cache, Counter(study.reading for study in studies)
         self.kept: dict[tuple[Any, ...], tuple[pd.DataFrame, dict[str, Any]]] = {}
 
     def whole(self, study: Study, wanted: Wanted) -> tuple[pd.DataFrame, dict[str, Any]]:
         """The wanted rows of the file, of all its traits if other studies will ask for them, and what it says."""
         path, shared = Path(study.file), self.uses[study.reading] > 1
-        trait = None if shared and study.trait is not None and has_traits(path, study.columns) else study.trait
+        trait = study.trait
+        if shared and trait is not None and self._has_traits(study):
+            trait = None
         key = study.reading, trait, wanted
         if key in self.kept:
             return self.kept[key]
-        gwas = read_rows(path, wanted, study.columns, None, trait, study.n, study.case_fraction, self.cache)
+        gwas = read_rows(path, wanted, study.columns, None, trait, study.n, study.case_fraction, self.cache, self.side)
         found = {str(key): value for key, value in gwas.attrs.items()}
         gwas.attrs = {}
         found["sha256"] = found.get("sha256") or checksum(path)
@@ -58,6 +61,11 @@ class Reader:
         if shared:
             self.kept[key] = gwas, found
         return gwas, found
+
+    def _has_traits(self, study: Study) -> bool:
+        if study.reading not in self.divided:
+            self.divided[study.reading] = has_traits(Path(study.file), study.columns, self.side)
+        return self.divided[study.reading]
 
     def members(self, study: Study, record: Record, wanted: Wanted) -> list[Member]:
         return self.split(study, record, *self.whole(study, wanted))
@@ -70,6 +78,9 @@ class Reader:
         record |= {"format": found["description"], "scale": scale, "sha256": found["sha256"]}
         if len(traits) > 1 and study.trait is None and (gwas["trait"].isna() & gwas["beta"].notna()).any():
             raise ValueError(f"{study.file} holds several traits, and some rows name none. Name it in every row.")
+        if len(gwas) and found["scale"] == "standardised" and gwas["beta"].isna().all():
+            lacking = " and ".join(name for name in ("eaf", "n") if gwas[name].isna().all()) or "eaf and n"
+            raise ValueError(f"{study.file} has only z-scores, which become effects only with a column for {lacking}.")
         if study.trait is None and len(traits) > 1:
             record["traits"] = len(traits)
         members, plain = [], gwas.drop(columns="trait") if "trait" in gwas else gwas

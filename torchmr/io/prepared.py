@@ -15,6 +15,8 @@ from torchmr.data.declarations import INSTRUMENTS, Needs, Selection
 from torchmr.data.grouped import GroupedPairs
 from torchmr.data.inputs import Inputs
 from torchmr.data.instruments import Instruments
+from torchmr.data.long_form import widened
+from torchmr.data.naming import SHORT, Columns, standard
 from torchmr.data.pairs import Pairs
 from torchmr.data.summary import counted
 from torchmr.data.table import Table, canonical
@@ -55,6 +57,7 @@ class Prepared:
     tables: dict[str, Any]
     settings: dict[str, Any] = field(default_factory=dict)
     given: tuple[str, ...] = ()  # the roles that the caller named, and that did not just come with the table
+    columns: Columns = field(default_factory=dict)  # the tables' own columns, by their standard names
 
     @property
     def instruments(self) -> pd.DataFrame:
@@ -91,14 +94,15 @@ class Prepared:
         write_table(table.rename_axis("snp").reset_index() if role.startswith(ld_role(0)) else table, file)
 
     @classmethod
-    def of(cls, source: "File | pd.DataFrame | Prepared", **given: Any) -> "Prepared":
+    def of(cls, source: "File | pd.DataFrame | Prepared", columns: Columns | None = None, **given: Any) -> "Prepared":
         """A table with whatever `prepare` wrote beside it. Tables that are `given` by role take the place of those."""
         if isinstance(source, pd.DataFrame):
             source = cls({set_role(0): source})
         elif not isinstance(source, Prepared):
             source = cls._load(Path(source).expanduser())
         given = {role: table for role, table in given.items() if table is not None}
-        return replace(source, tables=source.tables | given, given=(*source.given, *given))
+        columns = {**source.columns, **(columns or {})}
+        return replace(source, tables=source.tables | given, given=(*source.given, *given), columns=columns)
 
     @classmethod
     def _load(cls, path: Path) -> "Prepared":
@@ -155,8 +159,9 @@ class Prepared:
 
     def table(self, role: str, kind: type[Batch]) -> Table:
         """One of the tables of variants, in the columns that this kind of data takes."""
-        table, outcomes = as_table(self.tables[role]), self.settings.get("outcomes", ["outcome"])
-        exposures = self.settings.get("exposures", ["exposure"])
+        expected = [*SHORT, *(canonical(name) for name in self.columns.values() if name)]
+        table = standard(as_table(self.tables[role], expected), self.columns)
+        exposures, outcomes = (self.settings.get(f"{side}s", [side]) for side in ("exposure", "outcome"))
         if kind is not Traits and len(exposures) == 1 and "beta_exposure" not in table:
             table = _renamed(table, exposures[0], "exposure")
         if kind is Pairs and len(exposures) == 1 and "beta_outcome" not in table and outcomes != ["outcome"]:
@@ -207,6 +212,8 @@ class Prepared:
 
 
 def _tidy(table: Table, batch: Batch) -> pd.DataFrame:
+    if isinstance(batch, Traits) and not all(canonical(f"beta_{name}") in table for name in batch.names):
+        table = widened(table)
     rows = Instruments(table, list(batch.sources), len(batch.studies) if isinstance(batch, GroupedPairs) else 1).tidy()
     for place, side in enumerate(("exposure", "outcome"), start=1):
         rows.insert(place, side, pd.Series(pd.Categorical(batch.pair_names(side)).take(rows["pair"].to_numpy())))
@@ -245,12 +252,13 @@ def check_independence(needs: Needs, r2: float, has_ld: bool) -> None:
         )
 
 
-def read_pairs(path: File) -> Pairs:
-    """Read an instrument table from a CSV, TSV or Parquet file, as a [pair, snp] batch.
+def read_pairs(path: File, columns: Columns | None = None) -> Pairs:
+    """Read an instrument table from a text, Parquet or Excel file, as a [pair, snp] batch.
 
-    Text files may be compressed. docs/inputs.md lists the columns and what is left out.
+    `columns` gives the file's own column for a name, as in {"exposure": "Gene"}. docs/inputs.md lists the columns
+    and what is left out.
     """
-    prepared = Prepared.of(path)
+    prepared = Prepared.of(path, columns)
     pairs = Pairs.from_table(prepared.table(set_role(0), Pairs))
     pairs.selection = prepared.selection(0)
     if ld_role(0) in prepared.tables and prepared.settings["r2"] > INDEPENDENT_R2:

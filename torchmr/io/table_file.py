@@ -7,15 +7,15 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-from isal import igzip, isal_zlib
 
 from torchmr.data.table import TableError, canonical
+from torchmr.io.containers import DAMAGED, open_bytes
 
 PARQUET = (".parquet", ".pq")
 SEPARATORS = (",", "\t", ";", "|", " ")
@@ -49,8 +49,8 @@ def explained(path: Path) -> Iterator[None]:
     """Turn whatever goes wrong in reading a file into an error that names it and the cause."""
     if not path.is_file():
         raise FileNotFoundError(f"{path} is a folder, not a table." if path.is_dir() else f"There is no file {path}.")
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".rds", ".rdata", ".zip"):
-        raise TableError(f"{path} is not a CSV, TSV or Parquet file. Save the table as CSV.")
+    if path.suffix.lower() in (".rds", ".rdata"):
+        raise TableError(f"{path} is not a text, Parquet or Excel file. Save the table as CSV.")
     try:
         yield
     except UnicodeDecodeError:
@@ -59,13 +59,8 @@ def explained(path: Path) -> Iterator[None]:
         ) from None
     except EOFError:
         raise TableError(f"{path} is cut short. Download it again.") from None
-    except (OSError, pa.ArrowException, csv.Error, isal_zlib.error) as error:  # type: ignore[misc]
+    except (OSError, pa.ArrowException, csv.Error, *DAMAGED) as error:  # type: ignore[misc]
         raise TableError(f"{path} cannot be read: {error}") from None
-
-
-def open_bytes(path: Path) -> Any:
-    # isal inflates three times as fast as zlib.
-    return igzip.open(path) if path.suffix.lower() in (".gz", ".bgz") else pa.input_stream(path, buffer_size=1 << 16)
 
 
 def open_text(path: Path) -> io.TextIOWrapper:
@@ -94,7 +89,9 @@ def find_header(path: Path, expected: Collection[str]) -> Header:
     for number, line in itertools.islice(numbered, HEADER_WITHIN):
         for separator in SEPARATORS if line.strip(FILLER) else ():
             names = _split(line, separator)
-            effects = sum(re.fullmatch(r"(beta|se)_[^,;|]+", canonical(name)) is not None for name in names)
+            effects = sum(
+                re.fullmatch(r"(beta|se)_[^,;|]+|[^,;|]+_(beta|se)", canonical(name)) is not None for name in names
+            )
             effects += sum(canonical(name.lstrip("#")) in expected for name in names)
             # A comment that lists the columns must lose to the header below it.
             score = (effects, not line.startswith("#")) if effects else (0, len(names) * (separator != " "))
@@ -104,6 +101,10 @@ def find_header(path: Path, expected: Collection[str]) -> Header:
             break
     if best is None:
         raise TableError(f"{path} is empty.")
+    if best.separator == " ":  # some programs write a header with spaces above rows with tabs
+        row = next(itertools.islice(lines(path), best.line, None), "")
+        if row.count("\t") == len(best.names) - 1 > 0:
+            best = best._replace(separator="\t")
     return best._replace(names=[best.names[0].lstrip("# "), *best.names[1:]])
 
 
@@ -171,6 +172,9 @@ def parse_rows(
     blank = pc.equal(pc.ascii_trim_whitespace(table.column(0)), "")
     for cells in table.columns[1:] if pc.any(blank).as_py() else ():
         blank = pc.and_(blank, pc.equal(pc.ascii_trim_whitespace(cells), ""))
+    # Files that were joined may each have kept their header.
+    if table.num_columns > 1 and pc.any(again := pc.equal(table.column(-1), table.column_names[-1])).as_py():
+        blank = pc.or_(blank, pc.and_(again, pc.ends_with(table.column(0), table.column_names[0])))
     table = table.filter(pc.invert(blank)) if pc.any(blank).as_py() else table
     return table if taken is None else table.select(taken)
 

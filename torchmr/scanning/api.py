@@ -136,10 +136,10 @@ def scan(
         planner = FilePlanner(Analysis(described(first), described(second), *limits, relations, source), *sides)
     else:
         usual = (None, defaults.R2, defaults.KB, defaults.MISSING, defaults.PALINDROMES, None)
-        for_files = (exposures, outcomes, manifest, ld, select, region, columns or None)
+        for_files = (exposures, outcomes, manifest, ld, select, region)
         if tuple(choices.values()) != usual or isinstance(background, int) or any(v is not None for v in for_files):
             raise ValueError("An instrument table is fitted as it is, without GWAS files, a panel or their options.")
-        prepared = Prepared.of(instruments, background=background, ld_matrix=ld_matrix)
+        prepared = Prepared.of(instruments, columns, background=background, ld_matrix=ld_matrix)
         prepared, first, relations = plan_table(prepared, methods, second, scan=True, **related)
         analysis = Analysis(described(first), described(second), *limits, relations, described_source(prepared))
         planner = TablePlanner(analysis, prepared)

@@ -48,11 +48,11 @@ def described_source(prepared: Prepared) -> dict[str, Any]:
             source[role] = {"dataframe": digest.hexdigest()}
         else:
             source[role] = absolute(table)
-    return source | {"preparation": prepared.settings, "given": list(prepared.given)}
+    return source | {"preparation": prepared.settings, "given": list(prepared.given), "columns": prepared.columns}
 
 
 def _tables(source: dict[str, Any]) -> dict[str, Any]:
-    return {role: table for role, table in source.items() if role not in ("preparation", "given")}
+    return {role: table for role, table in source.items() if role not in ("preparation", "given", "columns")}
 
 
 class Parsed(NamedTuple):
@@ -68,7 +68,8 @@ class TablePlanner:
     def __init__(self, analysis: Analysis, prepared: Prepared | None = None) -> None:
         self.analysis, self.given = analysis, _tables(analysis.source)
         if prepared is None and all(isinstance(table, str) for table in self.given.values()):
-            prepared = Prepared(self.given, analysis.source["preparation"], tuple(analysis.source["given"]))
+            source = analysis.source
+            prepared = Prepared(self.given, source["preparation"], tuple(source["given"]), source["columns"])
         self.prepared = prepared
 
     def files(self) -> list[str]:

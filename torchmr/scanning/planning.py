@@ -69,9 +69,9 @@ class FilePlanner:
         """Each file's `role`, `name`, `format` and any `problem`, from its first rows."""
 
         def checked(role: str, study: Study) -> Record:
-            record = new_record(role, study)
+            record, side = new_record(role, study), "outcome" if role == "outcome" else "exposure"
             with recording([record], ()):
-                record["format"] = str(source.Source(Path(study.file), study.columns, study.trait).layout)
+                record["format"] = str(source.Source(Path(study.file), study.columns, study.trait, side).layout)
             return record
 
         listed = [(side[:-1], study) for side, units in self.units.items() for unit in units for study in unit]
@@ -219,6 +219,6 @@ def _expanding(plan: GridPlan, units: dict[str, Unit], earlier: list[Run]) -> li
         if token in known:
             return known[token]
         (study,) = units[token]
-        return study.trait is None and has_traits(Path(study.file), study.columns)
+        return study.trait is None and has_traits(Path(study.file), study.columns, "outcome")
 
     return list(filter(expands, plan.outcomes))

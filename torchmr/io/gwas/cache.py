@@ -18,7 +18,7 @@ from torchmr.io.export import replacing
 from torchmr.io.gwas.values import rs_numbers
 from torchmr.io.gwas.wanted import Wanted
 
-LAYOUT = 2  # of the copy; raising it makes every older copy a miss
+LAYOUT = 3  # of the copy; raising it makes every older copy a miss
 GROUP = 8192  # rows; a look-up reads only the groups that hold its variants
 TOGETHER = 64  # groups
 

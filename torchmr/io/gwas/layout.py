@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from torchmr.data.table import TableError
-from torchmr.io.gwas.formats import FORMATS, ROLES, USUAL, Format, plain
+from torchmr.data.vocabulary import names_genes, names_traits, plain
+from torchmr.io.gwas.formats import FORMATS, ROLES, TWO_SAMPLE, USUAL, VCF, VCF_FIELDS, Format
 
-VCF_FIELDS = ("ES", "SE", "LP", "AF", "SS", "EZ")
 KNOWN = {name for names in USUAL.values() for name in names.split()} | {"a1", "a2", "ref", "alt", "allele1", "allele2"}
 
 
@@ -21,6 +21,9 @@ class Layout:
     numbered_alleles: bool = False  # 1, 2, 3, 4 for A, C, G, T
     sample: str | None = None  # a VCF's column
     notes: list[str] = field(default_factory=list)
+    given: tuple[str, ...] = ()  # the roles that the user named
+    groupings: list[str] = field(default_factory=list)  # other columns that may tell traits apart
+    case_share: float | None = None
 
     def __str__(self) -> str:
         taken = ", ".join(f"{role} = {name}" for role, name in self.columns.items())
@@ -28,16 +31,27 @@ class Layout:
         return f"{self.format.name}; {taken}{alleles}"
 
 
-def detect(names: Sequence[str], source: str, given: Mapping[str, str | None], comments: str = "") -> Layout:
+def detect(
+    names: Sequence[str],
+    source: str,
+    given: Mapping[str, str | None],
+    side: str = "exposure",
+    without: Format | None = None,
+) -> Layout:
+    """A harmonised table holds two studies, of which `side` is wanted. `without` is a format that is ruled out."""
     spelled = {plain(name): name for name in reversed(names)}
 
     def find(pattern: str) -> str | None:
         return next((spelled[name] for name in spelled if pattern and fnmatchcase(name, pattern)), None)
 
-    found = next(each for each in FORMATS if all(map(find, each.signature.split())))
-    if found.name == "LDSC" and (find("beta") or find("or")):  # any table might have those five columns
-        found = FORMATS[-1]
-    if found.name == "GWAS-VCF":
+    def fits(each: Format) -> bool:
+        explained = not each.only or set(spelled) <= {"", *each.signature.split(), *each.only.split()}
+        return each is not without and explained and all(map(find, each.signature.split()))
+
+    found = next(filter(fits, FORMATS))
+    if found in TWO_SAMPLE.values() and fits(TWO_SAMPLE[side]):
+        found = TWO_SAMPLE[side]
+    if found is VCF:
         spelled = {name: own for name, own in spelled.items() if name in ("chrom", "pos", "id", "ref", "alt")}
         spelled |= {plain(name): name for name in VCF_FIELDS}
     choices = {role: usual.split() for role, usual in USUAL.items()}
@@ -52,6 +66,8 @@ def detect(names: Sequence[str], source: str, given: Mapping[str, str | None], c
         if name is not None and plain(name) not in spelled:
             raise TableError(f"{source} has no column {name}. Its columns are: {', '.join(names)}.")
     named = {role: spelled[plain(name)] for role, name in given.items() if name is not None}
+    if "beta" in named and "beta" in columns:
+        columns = _same_set(columns, named["beta"], spelled)
     if "effect_allele" in named and named["effect_allele"] != columns.get("effect_allele"):
         # What the format said of the other allele and of the frequency was about its own effect allele.
         if columns.get("other_allele") == named["effect_allele"] and "effect_allele" in columns:
@@ -67,11 +83,33 @@ def detect(names: Sequence[str], source: str, given: Mapping[str, str | None], c
         raise TableError(f"{source} has the column {columns[role]} more than once. Keep one of them.")
     _check(columns, found, names, source)
 
+    groupings = []
+    if "trait" not in given and found is not VCF:
+        unused = [name for name in spelled.values() if name not in columns.values()][::-1]
+        if found in TWO_SAMPLE.values():
+            unused = []
+        groupings = [*filter(names_traits, unused), *filter(names_genes, unused)]
+        if "trait" not in columns and groupings and names_traits(groupings[0]):
+            columns["trait"] = groupings.pop(0)
+
     counts = [float(n) for name in names for n in re.findall(r"(?i)^FRQ_[AU]_(\d+)$", name)]
-    counts += map(float, re.findall(r"Total(?:Cases|Controls)=([\d.]+)", comments))
-    binary = "StudyType=CaseControl" in comments or (found.name == "SAIGE" and "n_case" in columns)
-    scale = found.scale or ("log_odds" if binary else "linear" if "StudyType=Continuous" in comments else None)
-    return Layout(found, columns, scale, sum(counts) if 0 < len(counts) <= 2 else None)
+    scale = "log_odds" if found.name == "SAIGE" and "n_case" in columns else found.scale
+    n = sum(counts) if 0 < len(counts) <= 2 else None
+    return Layout(found, columns, scale, n, given=tuple(named), groupings=groupings)
+
+
+def _same_set(columns: dict[str, str], beta: str, spelled: Mapping[str, str]) -> dict[str, str]:
+    """Naming beta_AFR in place of beta_EUR brings its own error, frequency and p-value, or none."""
+    old, new = (plain(name).removeprefix("beta") for name in (columns["beta"], beta))
+    if old == new or not (old.startswith("_") and new.startswith("_")):
+        return columns
+    moved = {}
+    for role, name in columns.items():
+        if not plain(name).endswith(old):
+            moved[role] = name
+        elif twin := spelled.get(plain(name).removesuffix(old) + new):
+            moved[role] = twin
+    return moved
 
 
 def _check(columns: Mapping[str, str], found: Format, names: Sequence[str], source: str) -> None:

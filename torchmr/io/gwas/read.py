@@ -9,9 +9,10 @@ from typing import Any
 
 import pandas as pd
 
-from torchmr.data.options import between
+from torchmr.data.options import between, one_of
 from torchmr.io.checksums import checksum
 from torchmr.io.gwas import cache as stored
+from torchmr.io.gwas.formats import TWO_SAMPLE
 from torchmr.io.gwas.source import Source, read_header
 from torchmr.io.gwas.values import chromosomes
 from torchmr.io.gwas.wanted import Wanted
@@ -33,6 +34,7 @@ def read_gwas(
     n: float | None = None,
     case_fraction: float | None = None,
     cache: bool = False,
+    side: str = "exposure",
 ) -> pd.DataFrame:
     """Read summary statistics as `snp, chrom, pos, effect_allele, other_allele, beta, se, eaf, neg_log10_p, n`.
 
@@ -54,13 +56,16 @@ def read_gwas(
         Turn a linear model's effects on a 0/1 trait into approximate log odds.
     cache : bool
         Keep a Parquet copy in the user's cache folder, which makes later look-ups quick.
+    side : "exposure" or "outcome"
+        Which study to take from a harmonised table, which holds both.
     """
     wanted = Wanted.of(
         None if p is None else between("p", p, 1e-320, 1, ends=True),
         None if snps is None else [snps] if isinstance(snps, str) else list(snps),
         None if positions is None else list(positions),
     )
-    gwas = read_rows(Path(path).expanduser(), wanted, columns, region, trait, n, case_fraction, cache)
+    one_of("side", side, "exposure", "outcome")
+    gwas = read_rows(Path(path).expanduser(), wanted, columns, region, trait, n, case_fraction, cache, side)
     log.info("%s: %s", path, gwas.attrs.pop("description"))
     gwas.attrs = {key: value for key, value in gwas.attrs.items() if key not in ("sha256", "traits")}
     return gwas
@@ -75,6 +80,7 @@ def read_rows(
     n: float | None = None,
     case_fraction: float | None = None,
     cache: bool = False,
+    side: str = "exposure",
 ) -> pd.DataFrame:
     """`attrs` also has a `description` of the columns, the `traits` read and, with the cache, the `sha256`."""
     given = dict(columns or {})
@@ -82,14 +88,14 @@ def read_rows(
     window = parse_region(region)
 
     def opened() -> tuple[Source, dict[str, Any]]:
-        source = Source(path, given, trait)
+        source = Source(path, given, trait, side)
         layout = source.layout
         layout.n = size or layout.n
         about = {"format": layout.format.name, "columns": layout.columns, "scale": layout.scale}
         return source, about | {"description": str(layout), "notes": layout.notes}
 
     if cache and path.is_file():
-        copy = stored.cache_file(path, [given, trait, size])
+        copy = stored.cache_file(path, [given, trait, size, side if has_sides(path, given) else None])
         if not copy.exists():
             source, about = opened()
             stored.write(copy, source.read(Wanted()), about | {"sha256": checksum(path)})
@@ -111,11 +117,19 @@ def read_rows(
     return gwas
 
 
-def has_traits(path: Path, columns: Mapping[str, str | None]) -> bool:
-    """Whether the header has a column of traits. A file that cannot be read says why when it is read."""
+def has_sides(path: Path, columns: Mapping[str, str | None]) -> bool:
+    with explained(path):
+        return read_header(path, columns, "exposure")[2].format in TWO_SAMPLE.values()
+
+
+def has_traits(path: Path, columns: Mapping[str, str | None], side: str = "exposure") -> bool:
+    """Whether the file has a column of traits. A file that cannot be read says why when it is read."""
     try:
         with explained(path):
-            return "trait" in read_header(path, columns)[2].columns
+            layout = read_header(path, columns, side)[2]
+        if layout.groupings and "trait" not in layout.columns:
+            layout = Source(path, columns, None, side).layout
+        return "trait" in layout.columns
     except (ValueError, OSError):
         return False
 

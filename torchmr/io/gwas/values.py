@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from scipy import special
 
 from torchmr.data.table import MISSING, Table
+from torchmr.io.gwas.formats import SSF
 from torchmr.io.gwas.layout import Layout
 
 COLUMNS = ("snp", "chrom", "pos", "effect_allele", "other_allele", "beta", "se", "eaf", "neg_log10_p", "n")
@@ -45,7 +46,9 @@ class Cells:
     def numbers(self, role: str) -> np.ndarray:
         if role not in self.names:
             return np.full(self.rows, np.nan)
-        return self.table.numbers(self.names[role], whole=role == "pos" or role.split("_")[0] == "n")
+        return self.table.numbers(
+            self.names[role], whole=role == "pos" or role.split("_")[0] == "n", bounds=role == "p"
+        )
 
     def text(self, role: str, missing: tuple[str, ...] = MISSING) -> pd.Series:
         if role not in self.names:
@@ -62,6 +65,7 @@ class Cells:
 
     def neg_log10_p(self) -> np.ndarray:
         p, logged = self.numbers("p"), np.abs(_first(self.numbers("neg_log10_p"), self.numbers("ln_p") / LN_10))
+        p = np.where(p == -9, np.nan, p)  # PLINK's and GWAMA's code for missing
         wrong = (p < 0) | (p > 1.001)
         if wrong.any():
             raise self.table.error(
@@ -116,6 +120,8 @@ def _identity(cells: Cells) -> dict[str, pd.Series]:
     if {"ref", "alt"} <= set(layout.columns) and "other_allele" not in layout.columns:
         ref, alt = cells.alleles("ref"), cells.alleles("alt")
         other = ref.mask((effect == ref).fillna(False), alt)
+    if layout.format is SSF:  # which numbers the chromosomes unlike PLINK
+        chrom = chrom.replace("25", "MT")
     chrom, snp = chromosomes(chrom), snp.fillna(variant)
     if snp.isna().any():
         snp = snp.fillna(chrom + ":" + pos.astype("string"))
@@ -149,9 +155,13 @@ def _statistics(cells: Cells) -> dict[str, np.ndarray]:
     capped = (np.abs(reported[:, None] - CAPS) < 0.011).any(1) | (
         (reported >= 30) & (np.abs(reported - reported.round()) < 1e-9)
     )
-    rows = np.flatnonzero(np.isnan(reported) | capped)
+    # Some converters store a p of 0 as 1.
+    rows = np.flatnonzero(np.isnan(reported) | capped | ((reported == 0) & (np.abs(beta) > 8 * se)))
     implied = p_of_z(_first(beta[rows] / np.where(se[rows] > 0, se[rows], np.nan), z[rows]))
     reported[rows] = np.where(reported[rows] + 0.5 >= implied, reported[rows], _first(implied, reported[rows]))
+    if "low_confidence" in cells.names:
+        unusable = cells.table.flags(cells.names["low_confidence"])
+        beta, se, reported = (np.where(unusable, np.nan, values) for values in (beta, se, reported))
     return {"beta": _first(beta), "se": _first(se), "eaf": eaf, "neg_log10_p": reported, "n": n}
 
 
