@@ -162,6 +162,12 @@ def test_other_layouts_give_the_common_answer(side, file):
     check(from_files(**{side: INPUTS / file}, palindromes="forward"), COMMON)
 
 
+def test_a_row_of_totals_does_not_cost_a_file_its_frequencies(tmp_path):
+    table = pd.read_csv(OUTCOME, sep="\t")
+    pd.concat([table, pd.DataFrame({"rsid": ["Total"], "eaf": table.eaf.sum()})]).to_csv(tmp_path / "t.csv")
+    check(from_files(outcome=tmp_path / "t.csv"), COMMON)
+
+
 def test_a_header_with_spaces_above_rows_with_tabs():
     columns = {"effect_allele": "A1", "beta": "EFFECT_A1", "eaf": "FREQ_A1"}
     check(

@@ -24,7 +24,7 @@ def learn_habits(table: Table, layout: Layout) -> None:
     layout.numbered_alleles = alleles <= set("1234") and not alleles <= set("12")
     if "test" in columns and not cells.text("test").str.upper().eq("ADD").any():
         raise TableError(f"{table.source} has no rows of the additive test, ADD, in its column {columns['test']}.")
-    if (cells.numbers("eaf") > 1).any():
+    if (cells.numbers("eaf") > 1).sum() > 1:  # a lone one, as in a row of totals, spoils only its own row
         layout.notes.append(f"{columns.pop('eaf')} has values above 1, so it is not used as a frequency.")
     if not {"p", "neg_log10_p", "ln_p"} & set(columns):
         layout.notes.append("there is no p-value column, so p comes from the effects.")
