@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from bed_reader import to_bed
+from scipy import stats
 
 import torchmr as mr
 from torchmr.cli import main
@@ -18,6 +19,7 @@ from torchmr.cli import main
 INPUTS = Path(__file__).parents[1] / "inputs"
 EXPOSURE, OUTCOME, PANEL = (INPUTS / "common" / name for name in ("exposure.tsv", "outcome.tsv", "panel"))
 COMMON, GENES = [[0.31908, 0.02779]], [[0.51057, 0.04199], [-0.47815, 0.03707]]
+TWO = ["GENEA"] * 10 + ["GENEB"] * 10
 pytestmark = pytest.mark.filterwarnings("ignore:.*no p-value column")
 
 
@@ -92,6 +94,69 @@ def test_the_genes_of_a_qtl_file_are_its_traits(tmp_path):
     with pytest.raises(mr.TableError, match="--column trait=Gene"):
         from_files(tmp_path / "each.csv")
     check(from_files(tmp_path / "each.csv", options={"exposure": {"columns": {"trait": None}}}), COMMON)
+
+
+def as_gwas(tmp_path, **columns):
+    pd.read_csv(EXPOSURE, sep="\t").assign(**columns).to_csv(tmp_path / "qtl.csv", index=False)
+    return from_files(tmp_path / "qtl.csv", INPUTS / "eqtlgen/outcome.tsv")
+
+
+@pytest.mark.parametrize(
+    ("columns", "answers"),
+    [
+        ({"Tissue": "Liver", "Gene": TWO}, 2),
+        ({"Phenotype": "eQTL", "Gene": TWO}, 2),
+        ({"Tissue": ["Liver", "Skin"] * 10, "Gene": TWO}, 4),
+        ({"Biomarker": TWO}, 2),
+        ({"Exposure name": TWO}, 2),
+        ({"entrez_gene_id": [7297] * 10 + [3570] * 10}, 2),
+        ({"Protein": TWO, "Gene": ["X", "Y"] * 10}, 2),
+        ({"Other associated traits": TWO, "Type": TWO, "A1/A2": ["A/G", "C/T"] * 10}, 1),
+        ({"Lipid": TWO}, None),
+        ({"Gene": ["A", *[None] * 9, "B", *[None] * 9]}, None),
+    ],
+)
+def test_tables_and_gwas_files_tell_traits_apart_alike(genes, tmp_path, columns, answers):
+    for read in (
+        lambda: ivw(genes.drop(columns="target_gene").assign(**columns)),
+        lambda: as_gwas(tmp_path, **columns),
+    ):
+        if answers is None:
+            with pytest.raises(mr.TableError, match="may name different traits"):
+                read()
+        elif answers == 2:
+            check(read(), GENES)
+        else:
+            assert len(read()) == answers
+
+
+def test_a_harmonised_table_keeps_its_ids_and_exclusions_as_a_gwas(tmp_path):
+    table = pd.read_csv(INPUTS / "harmonised-as-outcome/dat.csv")
+    table = table.assign(**{"id.exposure": TWO, "mr_keep": table.index % 5 > 0})
+    table.to_csv(path := tmp_path / "dat.csv", index=False)
+    check(from_files(path, path, None, palindromes="forward"), ivw(table)[["estimate", "se"]])
+
+
+@pytest.mark.parametrize("rows", [3, 20])
+def test_odds_ratios_of_risk_alleles(tmp_path, rows):
+    odds = np.linspace(1.16, 1.57, rows)
+    gwas = pd.DataFrame({"snp": [f"rs{n}" for n in range(rows)], "ea": "A", "beta": odds, "se": 0.02})
+    gwas.assign(p=2 * stats.norm.sf(np.log(odds) / 0.02)).to_csv(tmp_path / "odds.csv")
+    with pytest.warns(UserWarning, match="holds odds ratios"):
+        np.testing.assert_allclose(mr.read_gwas(tmp_path / "odds.csv").beta, np.log(odds))
+    with pytest.raises(mr.TableError, match="like an odds ratio"):
+        mr.read_gwas(tmp_path / "odds.csv", columns={"se": None})
+    table = pd.DataFrame({"OR": odds, "se_exposure": 0.02, "beta_outcome": 0.1, "se_outcome": 0.02})
+    with pytest.raises(mr.TableError, match="logarithms"):
+        ivw(table, columns={"beta_exposure": "OR"})
+    with pytest.raises(mr.TableError, match="logarithms"):
+        ivw(table.rename(columns={"OR": "beta_exposure"}))
+
+
+def test_pan_ukb_without_europeans(tmp_path):
+    pd.read_csv(INPUTS / "headers/pan.tsv", sep="\t").filter(regex="^(?!.*EUR)").to_csv(tmp_path / "pan.csv")
+    row = mr.read_gwas(tmp_path / "pan.csv", columns={"beta": "beta_AFR"}).iloc[0]
+    assert (row.effect_allele, row.beta, row.eaf, row.neg_log10_p) == ("C", 0.01, 0.8, 0.5)
 
 
 def test_a_gene_that_annotates_a_whole_gwas_does_not_divide_it(files, tmp_path):

@@ -6,18 +6,16 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from torchmr.data.table import FALSE, MISSING, NUMBER, TRUE, Table, TableError, canonical
-from torchmr.data.vocabulary import VARIANT_IDS, forms_groups, names_genes, names_traits, plain
+from torchmr.data import vocabulary
+from torchmr.data.table import Table, TableError, canonical
+from torchmr.data.vocabulary import VARIANT_IDS, names_genes, names_traits
 
 Columns = Mapping[str, str | None]
 SHORT = {"bx": "beta_exposure", "bxse": "se_exposure", "by": "beta_outcome", "byse": "se_outcome"}
 # A locus or a bare id may be shared by different variants.
 ID_NAMES = [name for name in VARIANT_IDS.split() if name not in ("locus", "id")] + ["variant_id", "variant", "varid"]
-DESCRIBES_VARIANTS = re.compile(
-    "allele|chr|strand|snp|rsid|variant|marker|proxy|scale|units|dropped|origin|data_source|outcome|near|closest"
-    "|mapped|candidate|locus|band|consequence|func|annot|direction|note|comment|novel|imput"
-)
-NO_NAME = rf"{NUMBER}|^(?:[acgtid]+|no?|y|{'|'.join(map(re.escape, TRUE + FALSE + MISSING))})$"
+SIDES = ("exposure", "id_exposure", "outcome", "id_outcome")
+RATIOS = ("or", "odds_ratio", "hr", "hazard_ratio")
 
 
 def standard(table: Table, columns: Columns | None = None) -> Table:
@@ -37,6 +35,8 @@ def _renamed(table: Table, given: Columns) -> Table:
     names = {canonical(name): role for role, name in given.items() if name is not None}
     for name in set(names) - set(own):
         table.require([name])
+    for name in (name for name in names if name in RATIOS and names[name].startswith("beta")):
+        raise TableError(f"{table.source}: {name} holds ratios, and {names[name]} needs their logarithms.")
     names = {role: f"unused_{role}" for role in given} | names
     for name, column in zip(own, table.frame.columns, strict=True):
         parts = re.fullmatch(r"(?i)(.+?)[\s._-]+(beta|se)", str(column).strip())
@@ -52,44 +52,36 @@ def _renamed(table: Table, given: Columns) -> Table:
 
 def _divided(table: Table) -> Table:
     """With `exposure` or `outcome` also saying what any column of genes, proteins or tissues does."""
-    repeated = {name for name in table.names if table.names.count(name) > 1}
-    others = [name for name in table.names if name not in ("exposure", "id_exposure", "snp", *repeated)]
-    texts = [name for name in others if table.cells(name).dtype.kind in "OU" and not re.match("(beta|se)_", name)]
-    texts += [name for name in others if names_traits(name) and table.cells(name).dtype.kind in "iu"]
-    for name in filter(names_traits, texts):
-        table = _split(table, name)
+    own = [name for name in table.names if name not in (*SIDES, "snp") and table.names.count(name) == 1]
+    texts = [name for name in own if table.cells(name).dtype.kind in "OUiu" and not re.match("(beta|se)_", name)]
     # "exposure" is the name that TwoSampleMR gives to a trait without one.
-    if any(name in table and set(table.codes(name)[1]) != {"exposure"} for name in _naming_columns(table)):
+    named = set(table.codes("exposure")[1]) != {"exposure"} if "exposure" in table else "id_exposure" in table
+    for name in filter(names_traits, texts):
+        if _divides(table, name) and not table.codes(name)[1].str.match(r"p\.\(?[A-Z]").any():  # a changed amino acid
+            side = _side(table, name)
+            table, named = (
+                _split(table, name, side),
+                named or (side == "exposure" and not vocabulary.names_context(name)),
+            )
+    if named:
         return table
-    rows = _filled_rows(table)
-    for name in sorted(texts, key=lambda name: not names_genes(name)):
-        asks = "beta_exposure" in table and not names_traits(name) and not DESCRIBES_VARIANTS.search(plain(name))
-        if not names_genes(name) and not asks:
-            continue
+    unknown = [name for name in texts if vocabulary.is_unknown(name) and "beta_exposure" in table]
+    for name in [*filter(names_genes, texts), *unknown]:
         try:
             codes, words = table.codes(name)
         except TableError:  # lists name nothing
             continue
-        codes = codes[rows]
-        if len(pd.unique(codes)) < 2 or (codes < 0).any() or words.str.contains(NO_NAME).all():
-            continue
-        if names_genes(name) and forms_groups(codes):
-            return _split(table, name)
-        if names_genes(name) or forms_groups(codes):
-            raise TableError(ask_about(table.source, str(table.cells(name).name), words, "exposure"))
+        found = vocabulary.verdict(name, codes[_filled_rows(table)], words)
+        if found == "traits":
+            return _split(table, name, "exposure") if _divides(table, name) else table
+        if found == "unclear" and _divides(table, name):
+            raise TableError(vocabulary.question(table.source, str(table.cells(name).name), words, "exposure"))
     return table
 
 
-def ask_about(source: str, column: str, words: pd.Index, role: str) -> str:
-    return (
-        f"{source}: the column {column} ({', '.join(words[:3])}) may name different traits, which must not be pooled. "
-        f"If it does, pass --column {role}={column}; if all rows are of one trait, --column {role}= with no name. "
-        f"In Python, that is columns={{'{role}': '{column}'}} or columns={{'{role}': None}}."
-    )
-
-
-def _naming_columns(table: Table) -> list[str]:
-    return ["exposure"] if "exposure" in table else ["id_exposure"]
+def _divides(table: Table, column: str) -> bool:
+    rows = _filled_rows(table)
+    return vocabulary.divides(table.codes(column)[0][rows], [table.codes(s)[0][rows] for s in SIDES if s in table])
 
 
 def _filled_rows(table: Table) -> np.ndarray:
@@ -97,15 +89,8 @@ def _filled_rows(table: Table) -> np.ndarray:
     return np.arange(0) if effect is None else np.flatnonzero(~np.isnan(table.numbers(effect)))
 
 
-def _split(table: Table, column: str) -> Table:
-    rows = _filled_rows(table)
-    keys = {
-        name: table.codes(name)[0] for name in ("exposure", "id_exposure", "outcome", "id_outcome") if name in table
-    }
-    known = pd.DataFrame(keys | {"all": np.zeros(len(table.frame))}).iloc[rows]
-    if len(known.assign(own=table.codes(column)[0][rows]).drop_duplicates()) == len(known.drop_duplicates()):
-        return table
-    side, words = _side(table, column, rows), table.texts(column)
+def _split(table: Table, column: str, side: str) -> Table:
+    rows, words = _filled_rows(table), table.texts(column)
     if words.iloc[rows].isna().any():
         raise table.error(column, int(rows[words.iloc[rows].isna().argmax()]), "is missing. Name it in every row.")
     if side in table and set(table.codes(side)[1]) != {side}:
@@ -114,11 +99,11 @@ def _split(table: Table, column: str) -> Table:
     return Table(frame, table.source, table.locate)
 
 
-def _side(table: Table, column: str, rows: np.ndarray) -> str:
+def _side(table: Table, column: str) -> str:
     """A column tells outcomes apart if it says so, or if the exposure's effects repeat from group to group."""
-    if re.search("outcome|disease|endpoint", column):
+    if re.search("outcome|disease|cancer|endpoint", column):
         return "outcome"
     if "beta_exposure" not in table or "snp" not in table or "outcome" in table:
         return "exposure"
-    effects = pd.DataFrame({"snp": table.codes("snp")[0], "beta": table.numbers("beta_exposure")}).iloc[rows]
+    effects = pd.DataFrame({"snp": table.codes("snp")[0], "beta": table.numbers("beta_exposure")}).dropna()
     return "outcome" if effects.duplicated().mean() >= 1 / 3 else "exposure"

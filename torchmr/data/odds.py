@@ -2,12 +2,12 @@
 
 import numpy as np
 
-LEAST_ROWS = 5
-CENTRE = (0.8, 1.25)
+LEAST_ROWS = 3
+CENTRE = (0.8, 1.6)  # higher where each effect is given for its risk allele
 
 
 def look_like_odds(effects: np.ndarray) -> bool:
-    """Whether some effects are all positive and centred on 1."""
+    """Whether some effects are all positive and centred near 1."""
     known = effects[np.isfinite(effects)]
     return len(known) >= LEAST_ROWS and known.min() > 0 and bool(CENTRE[0] < np.median(known) < CENTRE[1])
 

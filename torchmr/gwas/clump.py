@@ -19,6 +19,7 @@ from torchmr.io.gwas.values import p_of_z
 from torchmr.io.notes import caution
 
 NOT_IN_PANEL, IN_LD, TOO_NEAR = "not in the panel", "in LD with a stronger variant", "near a stronger variant"
+TOO_RARE = "not in the panel often enough to measure LD"
 LEAST_COPIES = 5  # of the rarer allele; with fewer, variants in strong LD often share no carrier and look unlinked
 READ_TOGETHER = 20_000_000  # genotypes
 COMPARED_TOGETHER = 200_000  # words of 64 people
@@ -99,7 +100,9 @@ def clump_traits(table: pd.DataFrame, panel: Panel, r2: float, kb: float, missin
         # A distance means nothing between two builds.
         moved = indexed.count(~absent & (np.abs(table["pos"].to_numpy(float, na_value=np.nan) - pos) > 0))
         placed = (chrom >= 0) & np.isfinite(pos) & (2 * moved <= indexed.count(~absent))[trait]
-        mark(table, absent & ~(placed & (missing == "distance")), NOT_IN_PANEL)
+        unusable = absent & ~(placed & (missing == "distance"))
+        mark(table, unusable & (rows >= 0), TOO_RARE)
+        mark(table, unusable, NOT_IN_PANEL)
     open_, advice = table["dropped"].isna().to_numpy(), "Check its variants and build."
     if unknown := [name for name in lacked if name not in panel.chromosomes]:
         advice = f"It has no chromosome {', '.join(unknown[:5])}. Use another panel, or missing='distance'."
@@ -186,12 +189,12 @@ def leaders(
 
 def _lost_lead(table: pd.DataFrame, chrom: np.ndarray, pos: np.ndarray, window: float) -> str | None:
     kept = np.flatnonzero(table["dropped"].isna())
-    lost = np.flatnonzero(table["dropped"].eq(NOT_IN_PANEL).fillna(False))
+    lost = np.flatnonzero(table["dropped"].isin([NOT_IN_PANEL, TOO_RARE]))
     for row in lost:
         stronger = kept[kept < row]
         if not ((chrom[stronger] == chrom[row]) & (np.abs(pos[stronger] - pos[row]) < window)).any():
             return (
-                f"{table['snp'][row]} leads its region but is not in the panel, like {len(lost)} candidates in all. "
+                f"{table['snp'][row]} leads its region but is {table['dropped'][row]}. {len(lost)} such in all. "
                 "Use a denser panel, or missing='distance'."
             )
     return None

@@ -28,8 +28,8 @@ USUAL = {
     "trait": "trait molecular_trait_id phenotype_id phenotype gene_id",
 }
 # Roles that only a format gives: `ref` and `alt`, of which the effect allele is one; `test`, of which only ADD is
-# kept; `allele_count` of the effect allele; `ln_p`; and `low_confidence`, which marks rows that are not to be used.
-ROLES = (*USUAL, "ref", "alt", "test", "allele_count", "ln_p", "low_confidence")
+# kept; `allele_count` of the effect allele; `ln_p`; and `low_confidence` and `keep`, which say whether to use a row.
+ROLES = (*USUAL, "ref", "alt", "test", "allele_count", "ln_p", "low_confidence", "keep")
 
 
 class Format(NamedTuple):
@@ -39,13 +39,14 @@ class Format(NamedTuple):
     scale: str | None = None
     alleles_in_variant: bool = False  # CHR:POS:REF:ALT, with ALT the effect allele
     only: str = ""  # the other columns that it may have, if its signature alone would fit other layouts too
+    suffix: str = ""  # of the group that is taken, where a file has columns for several
     odds_if_controls: bool = False  # whether its effect is an odds ratio for a case-control trait
 
 
 def _side(side: str) -> str:
     names = {"n": "samplesize", "p": "pval", "chrom": "chr"}
     roles = ("effect_allele", "other_allele", "beta", "se", "eaf", "pos", *names)
-    return " ".join(f"{role}={names.get(role, role)}_{side}" for role in roles) + f" trait={side}"
+    return " ".join(f"{role}={names.get(role, role)}_{side}" for role in roles) + f" trait={side} keep=mr_keep"
 
 
 A1, ALT = "effect_allele=a1 other_allele=a2", "effect_allele=alt other_allele=ref"
@@ -58,6 +59,10 @@ TWO_SAMPLE = {
     for side in ("exposure", "outcome")
 }
 METAL = "effect_allele=allele1 other_allele=allele2 eaf=freq1 n=n|totalsamplesize|weight"
+PAN = (
+    f"{ALT} beta=beta_eur se=se_eur neg_log10_p=neglog10_pval_eur ln_p=pval_eur eaf=af_eur|af_controls_eur "
+    "low_confidence=low_confidence_eur"
+)
 NEALE = "allele_count=ac low_confidence=low_confidence_variant"
 HARMONISED = Format(
     "GWAS Catalog, hm_ columns",
@@ -117,12 +122,8 @@ FORMATS = (
     Format("FinnGen", "ref alt sebeta af_alt", f"{ALT} eaf=af_alt"),
     Format("Neale lab, round 1", "variant ncompletesamples ac ytx", f"n=ncompletesamples {NEALE}", "linear", True),
     Format("Neale lab, round 2", "variant n_complete_samples ac ytx", f"n=n_complete_samples {NEALE}", "linear", True),
-    Format(
-        "Pan-UKB",
-        "chr pos ref alt beta_eur se_eur",
-        f"{ALT} beta=beta_eur se=se_eur neg_log10_p=neglog10_pval_eur ln_p=pval_eur eaf=af_eur|af_controls_eur "
-        "low_confidence=low_confidence_eur",
-    ),
+    Format("Pan-UKB", "chr pos ref alt beta_eur se_eur", PAN, suffix="_eur"),
+    Format("Pan-UKB", "chr pos ref alt beta_* low_confidence_*", PAN, suffix="_eur"),
     Format("PGC daner", "a1 a2 frq_a_* frq_u_*", f"{A1} eaf=frq_u_*", "log_odds"),
     Format("PGC", "a1 a2 fcas fcon", f"{A1} eaf=fcon", "log_odds"),
     Format("GCTA-COJO", "snp a1 a2 freq b se p n", f"{A1} eaf=freq"),

@@ -3,10 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from torchmr.data.naming import ask_about
 from torchmr.data.odds import look_like_odds
 from torchmr.data.table import Table, TableError, canonical
-from torchmr.data.vocabulary import forms_groups, names_traits
+from torchmr.data.vocabulary import divides, is_unknown, names_context, names_genes, question, verdict
 from torchmr.io.gwas.formats import PLAIN
 from torchmr.io.gwas.layout import Layout
 from torchmr.io.gwas.values import Cells, disagreeing, standard_table
@@ -45,15 +44,15 @@ def _settle_effect(table: Table, layout: Layout) -> None:
         layout.scale = "standardised"
     elif layout.format.odds_if_controls and "beta" not in layout.given and (cells.numbers("n_control") > 0).any():
         columns["odds_ratio"], layout.scale = columns.pop("beta"), "log_odds"
-    elif look_like_odds(beta) and "beta" not in layout.given:
+    elif (beta > 0).any() and not (beta <= 0).any() and "beta" not in layout.given:
         as_odds = {("odds_ratio" if role == "beta" else role): name for role, name in columns.items()}
         wrong = [_share_disagreeing(table, layout, each) for each in (columns, as_odds)]
         if wrong[0] > 0.5 and wrong[1] < 0.2:
             layout.notes.append(f"{columns['beta']} holds odds ratios, as the p-values confirm, so it is logged.")
             columns["odds_ratio"], layout.scale = columns.pop("beta"), "log_odds"
-        elif not (wrong[0] < 0.2 and wrong[1] > 0.5):
+        elif look_like_odds(beta) and not (wrong[0] < 0.2 and wrong[1] > 0.5):
             raise TableError(
-                f"{table.source}: {columns['beta']} is all positive and centred on 1, like an odds ratio. Say which it "
+                f"{table.source}: {columns['beta']} is all positive and near 1, like an odds ratio. Say which it "
                 f"is, with --column odds_ratio={columns['beta']} or --column beta={columns['beta']}."
             )
 
@@ -103,26 +102,39 @@ def _settle_scale(gwas: pd.DataFrame, layout: Layout) -> None:
 
 
 def _settle_traits(table: Table, gwas: pd.DataFrame, layout: Layout) -> None:
-    """Take a column of genes for the traits, unless it only says where each variant lies."""
+    """Add to the traits' names each column that tells traits apart, and none that only describes the variants."""
+    chosen = (gwas["neg_log10_p"] > 4).mean() > 0.5
     for column in layout.groupings if len(gwas) else ():
-        codes, words = table.codes(canonical(column))
-        codes = codes[gwas.index]
-        if "trait" in layout.columns:
-            pairs = pd.DataFrame({"trait": gwas["trait"], "other": codes}).drop_duplicates()
-            if names_traits(column) and pairs["trait"].duplicated().any():
-                raise TableError(
-                    f"{table.source} tells its traits apart by both {layout.columns['trait']} and {column}. Join them "
-                    "into one column, and name it with --column trait=NAME."
-                )
+        if is_unknown(column) and column not in layout.certain_groupings and not chosen:
             continue
-        if (codes < 0).any():
+        try:
+            codes, words = table.codes(canonical(column))
+        except TableError:  # lists name nothing
             continue
-        records = gwas[["snp", "effect_allele", "other_allele", "beta"]].assign(gene=codes).dropna(subset="beta")
-        records = records.drop_duplicates(["snp", "beta"]).drop_duplicates(["snp", "gene"])
-        measured_again = records.duplicated(["snp", "effect_allele", "other_allele"]).mean() > 0.01
-        chosen = (gwas["neg_log10_p"] > 4).mean() > 0.5
-        if measured_again or len(words) == 1 or (chosen and forms_groups(codes)):
-            layout.columns["trait"] = column
-            gwas = standard_table(table, layout)
-        elif layout.format is PLAIN and (chosen or len(codes) >= ROWS_OF_A_WINDOW * len(words)):
-            raise TableError(ask_about(table.source, column, words, "trait"))
+        codes, known = codes[gwas.index], [table.codes(canonical(name))[0][gwas.index] for name in layout.trait_columns]
+        found: str
+        if column in layout.certain_groupings:
+            found = "traits" if divides(codes, known) else "annotation"
+        elif names_genes(column) and _measured_again(gwas, codes, known):
+            found = "traits"
+        elif any(divides(own, []) and not names_context(n) for own, n in zip(known, layout.trait_columns, strict=True)):
+            found = "annotation"  # the traits are named already
+        elif names_genes(column) and len(words) == 1 and all(map(names_context, layout.trait_columns)):
+            found = "traits" if (codes >= 0).all() else "annotation"  # the other genes may come later
+        elif chosen:
+            found = verdict(column, codes, words) if divides(codes, known) else "annotation"
+        else:
+            windows = len(words) > 1 and (codes >= 0).all() and len(codes) >= ROWS_OF_A_WINDOW * len(words)
+            found = "unclear" if windows else "annotation"
+        if found == "traits":
+            layout.columns[f"trait_{len(known) + 1}" if known else "trait"] = column
+        elif found == "unclear" and layout.format is PLAIN:
+            raise TableError(question(table.source, column, words, "trait"))
+
+
+def _measured_again(gwas: pd.DataFrame, genes: np.ndarray, known: list[np.ndarray]) -> bool:
+    """Whether variants have other effects under other genes."""
+    traits = {f"known_{place}": codes for place, codes in enumerate(known)}
+    records = gwas[["snp", "effect_allele", "other_allele", "beta"]].assign(gene=genes, **traits).dropna(subset="beta")
+    records = records.drop_duplicates(["snp", "beta"]).drop_duplicates(["snp", "gene", *traits])
+    return bool(records.duplicated(["snp", "effect_allele", "other_allele", *traits]).mean() > 0.01)

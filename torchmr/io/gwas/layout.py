@@ -1,13 +1,14 @@
 """Decide from a header which format a file has, and which column plays which role."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from torchmr.data.table import TableError
-from torchmr.data.vocabulary import names_genes, names_traits, plain
-from torchmr.io.gwas.formats import FORMATS, ROLES, TWO_SAMPLE, USUAL, VCF, VCF_FIELDS, Format
+from torchmr.data.vocabulary import is_unknown, names_genes, names_traits, plain
+from torchmr.io.gwas.formats import FORMATS, PLAIN, ROLES, TWO_SAMPLE, USUAL, VCF, VCF_FIELDS, Format
 
 KNOWN = {name for names in USUAL.values() for name in names.split()} | {"a1", "a2", "ref", "alt", "allele1", "allele2"}
 
@@ -23,7 +24,13 @@ class Layout:
     notes: list[str] = field(default_factory=list)
     given: tuple[str, ...] = ()  # the roles that the user named
     groupings: list[str] = field(default_factory=list)  # other columns that may tell traits apart
+    certain_groupings: list[str] = field(default_factory=list)  # those of them that do, wherever they differ
     case_share: float | None = None
+
+    @property
+    def trait_columns(self) -> list[str]:
+        """Those whose cells together are a trait's name."""
+        return [name for role, name in self.columns.items() if role.startswith("trait")]
 
     def __str__(self) -> str:
         taken = ", ".join(f"{role} = {name}" for role, name in self.columns.items())
@@ -56,6 +63,9 @@ def detect(
         spelled |= {plain(name): name for name in VCF_FIELDS}
     choices = {role: usual.split() for role, usual in USUAL.items()}
     choices |= {role: own.split("|") for role, _, own in (entry.partition("=") for entry in found.columns.split())}
+    suffix = plain(given.get("beta")).removeprefix("beta")
+    if suffix.startswith("_") and f"se{suffix}" in spelled:
+        choices = {role: _with_suffix(role, options, found.suffix, suffix) for role, options in choices.items()}
     columns = {
         role: name for role, options in choices.items() if (name := next(filter(None, map(find, options)), None))
     }
@@ -66,8 +76,6 @@ def detect(
         if name is not None and plain(name) not in spelled:
             raise TableError(f"{source} has no column {name}. Its columns are: {', '.join(names)}.")
     named = {role: spelled[plain(name)] for role, name in given.items() if name is not None}
-    if "beta" in named and "beta" in columns:
-        columns = _same_set(columns, named["beta"], spelled)
     if "effect_allele" in named and named["effect_allele"] != columns.get("effect_allele"):
         # What the format said of the other allele and of the frequency was about its own effect allele.
         if columns.get("other_allele") == named["effect_allele"] and "effect_allele" in columns:
@@ -83,33 +91,33 @@ def detect(
         raise TableError(f"{source} has the column {columns[role]} more than once. Keep one of them.")
     _check(columns, found, names, source)
 
-    groupings = []
+    certain, doubtful = list[str](), list[str]()
     if "trait" not in given and found is not VCF:
-        unused = [name for name in spelled.values() if name not in columns.values()][::-1]
+        uses = Counter(map(plain, names))
+        unused = [name for name in names if name not in columns.values() and plain(name) and uses[plain(name)] == 1]
         if found in TWO_SAMPLE.values():
-            unused = []
-        groupings = [*filter(names_traits, unused), *filter(names_genes, unused)]
-        if "trait" not in columns and groupings and names_traits(groupings[0]):
-            columns["trait"] = groupings.pop(0)
+            own = "outcome" if found is TWO_SAMPLE["outcome"] else "exposure"
+            certain = [name for name in unused if plain(name) == f"id_{own}"]
+        else:
+            certain = list(filter(names_traits, unused))
+            doubtful = [*filter(names_genes, unused), *(filter(is_unknown, unused) if found is PLAIN else ())]
+        if "trait" not in columns and certain:
+            columns["trait"] = certain.pop(0)
 
     counts = [float(n) for name in names for n in re.findall(r"(?i)^FRQ_[AU]_(\d+)$", name)]
     scale = "log_odds" if found.name == "SAIGE" and "n_case" in columns else found.scale
     n = sum(counts) if 0 < len(counts) <= 2 else None
-    return Layout(found, columns, scale, n, given=tuple(named), groupings=groupings)
+    return Layout(
+        found, columns, scale, n, given=tuple(named), groupings=[*certain, *doubtful], certain_groupings=certain
+    )
 
 
-def _same_set(columns: dict[str, str], beta: str, spelled: Mapping[str, str]) -> dict[str, str]:
-    """Naming beta_AFR in place of beta_EUR brings its own error, frequency and p-value, or none."""
-    old, new = (plain(name).removeprefix("beta") for name in (columns["beta"], beta))
-    if old == new or not (old.startswith("_") and new.startswith("_")):
-        return columns
-    moved = {}
-    for role, name in columns.items():
-        if not plain(name).endswith(old):
-            moved[role] = name
-        elif twin := spelled.get(plain(name).removesuffix(old) + new):
-            moved[role] = twin
-    return moved
+def _with_suffix(role: str, options: list[str], usual: str, suffix: str) -> list[str]:
+    """Naming beta_AFR brings its own error, p-value and frequency, and never another group's."""
+    own = [name.removesuffix(usual) + suffix for name in options if name]
+    if role in ("odds_ratio", "se", "ci_low", "ci_high", "z", "p", "neg_log10_p", "ln_p"):
+        return own
+    return own + [name for name in options if not (usual and name.endswith(usual))]
 
 
 def _check(columns: Mapping[str, str], found: Format, names: Sequence[str], source: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from torchmr.data.options import between, one_of
+from torchmr.data.vocabulary import names_genes
 from torchmr.io.checksums import checksum
 from torchmr.io.gwas import cache as stored
 from torchmr.io.gwas.formats import TWO_SAMPLE
@@ -127,7 +128,7 @@ def has_traits(path: Path, columns: Mapping[str, str | None], side: str = "expos
     try:
         with explained(path):
             layout = read_header(path, columns, side)[2]
-        if layout.groupings and "trait" not in layout.columns:
+        if any(map(names_genes, layout.groupings)) and "trait" not in layout.columns:
             layout = Source(path, columns, None, side).layout
         return "trait" in layout.columns
     except (ValueError, OSError):

@@ -93,7 +93,11 @@ class Source:
         """The rows of the trait that was asked for, if one was. It notes the traits that will be read."""
         if "trait" not in self.layout.columns:
             return None
-        names = pc.utf8_trim_whitespace(part[self.layout.columns["trait"]].cast(pa.large_string()))
+        names, *others = (
+            pc.utf8_trim_whitespace(part[own].cast(pa.large_string())) for own in self.layout.trait_columns
+        )
+        if others:
+            names = pc.binary_join_element_wise(names, *others, pa.scalar(", ", pa.large_string()))
         found = [name for name in names.unique().to_pylist() if name and self.trait in (None, name)]
         self.traits |= dict.fromkeys(found)
         return None if self.trait is None else np.flatnonzero(pc.equal(names, self.trait).fill_null(False))

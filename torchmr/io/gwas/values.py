@@ -91,7 +91,8 @@ def standard_table(table: Table, layout: Layout) -> pd.DataFrame:
     cells = Cells(table, layout)
     frame = pd.DataFrame({**_identity(cells), **_statistics(cells)})
     if "trait" in layout.columns:
-        frame["trait"] = cells.text("trait", ("",))
+        first, *others = (cells.text(role, ("",)) for role in layout.columns if role.startswith("trait"))
+        frame["trait"] = first.str.cat(pd.concat(others, axis=1), sep=", ") if others else first
     # The other rows of PLINK and REGENIE are covariates, or other models.
     return frame[cells.text("test").str.upper().eq("ADD").fillna(False)] if "test" in layout.columns else frame
 
@@ -159,8 +160,8 @@ def _statistics(cells: Cells) -> dict[str, np.ndarray]:
     rows = np.flatnonzero(np.isnan(reported) | capped | ((reported == 0) & (np.abs(beta) > 8 * se)))
     implied = p_of_z(_first(beta[rows] / np.where(se[rows] > 0, se[rows], np.nan), z[rows]))
     reported[rows] = np.where(reported[rows] + 0.5 >= implied, reported[rows], _first(implied, reported[rows]))
-    if "low_confidence" in cells.names:
-        unusable = cells.table.flags(cells.names["low_confidence"])
+    for role in {"low_confidence", "keep"} & set(cells.names):
+        unusable = cells.table.flags(cells.names[role]) != (role == "keep")
         beta, se, reported = (np.where(unusable, np.nan, values) for values in (beta, se, reported))
     return {"beta": _first(beta), "se": _first(se), "eaf": eaf, "neg_log10_p": reported, "n": n}
 
