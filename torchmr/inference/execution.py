@@ -21,8 +21,9 @@ CUDA_BYTES_PER_ELEMENT = 260
 CUDA_FROM = 20_000_000  # variant-fits; below this, a CPU is done before CUDA has started
 LEAST_MEMORY = 20_000
 QUIET_SECONDS = 1
-# Below this, a solver's step takes a GPU less time than launching its kernels does.
-REPLAYED_UP_TO = {"cpu": 0, "cuda": 1_000_000}
+# The size up to which a solver replays its step. About a million should suit a GPU, where launching a smaller step
+# takes longer than running it. It stays 0 until scripts/gpu, whose tests switch it on, has passed and timed it.
+REPLAYED_UP_TO = {"cpu": 0, "cuda": 0}
 
 _hidden = ContextVar("hidden", default=False)
 

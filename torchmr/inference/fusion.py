@@ -14,7 +14,7 @@ Kernel = Callable[..., tuple[Tensor, ...]]
 
 # The compiler tunes a kernel to the first (problems, variants) it sees. A small shape would leave a CPU with
 # one thread. A wide one gives each GPU thread more sums than it has registers, and runs 60 times slower.
-BUILD_SHAPE = {"cpu": (2000, 128), "cuda": (20_000, 32)}
+BUILD_SHAPE = {"cpu": (2000, 128), "cuda": (512, 32)}
 BUILD_REPLICATES = 12
 OPTIONS = {"split_reductions": False}
 

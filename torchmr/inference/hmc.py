@@ -109,7 +109,7 @@ class BatchedHMC(MCMCKernel):
 
     def _prepare(self) -> None:
         """For the problems that there are now."""
-        small = max(column.numel() for column in self.data) <= self.plan.cache // 2
+        small = max(column.numel() for column in self.data) <= self.plan.cache // 4
         replayed = self.theta.is_cuda and self.objective.never_waits and small
         transition = partial(_transition, self.objective, self.draws, list(self.data), self.plan)
         self.transition: Callable[..., Sequence[Tensor]] = Replay(transition) if replayed else transition
