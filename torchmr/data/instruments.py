@@ -234,7 +234,9 @@ class Instruments:
         if "snp" not in self.table:
             return None
         codes, names = self.table.codes("snp")
-        return Labels(np.where(np.append(names.str.lower().isin(MISSING), True)[codes], -1, codes), names)
+        if (unnamed := names.str.lower().isin(MISSING)).any():
+            codes = np.where(np.append(unnamed, True)[codes], -1, codes)
+        return Labels(codes, names)
 
     def _leave_out_repeats(self, pair: np.ndarray, snp: Labels) -> None:
         """A variant counts once in a pair. If its rows disagree, none of them can be trusted."""

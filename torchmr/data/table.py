@@ -32,6 +32,7 @@ class Table:
 
     def __init__(self, frame: pd.DataFrame, source: str, locate: Callable[[int], str]) -> None:
         self.frame, self.source, self.locate = frame, source, locate
+        self._codes: dict[str, tuple[np.ndarray, pd.Index]] = {}
         self.names = [canonical(name) for name in frame.columns]
         if "snp" not in self.names:
             self.names = ["snp" if name == "rsid" else name for name in self.names]
@@ -127,13 +128,20 @@ class Table:
 
     def codes(self, name: str) -> tuple[np.ndarray, pd.Index]:
         """A column of names, as codes into its distinct values; -1 is an empty cell."""
+        if name not in self._codes:
+            self._codes[name] = self._coded(name)
+        return self._codes[name]
+
+    def _coded(self, name: str) -> tuple[np.ndarray, pd.Index]:
         try:
             codes, values = pd.factorize(self.cells(name))
         except (TypeError, NotImplementedError):
             raise TableError(f"{self.source}, column {name}: the cells must be names, not lists.") from None
         trimmed = pd.Index(values).astype(str).str.strip()
         merged, names = pd.factorize(trimmed.where(trimmed != ""))
-        return np.append(merged, -1)[codes], pd.Index(names)
+        if len(names) < len(values):
+            codes = np.append(merged, -1)[codes]
+        return codes, pd.Index(names)
 
     def among(self, name: str, words: Iterable[str]) -> np.ndarray:
         """Which cells are one of some lower-case words; "" stands for an empty cell."""
