@@ -1,5 +1,7 @@
 """TwoSampleMR's long table, with a row for each variant and exposure, as one with a column for each exposure."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 
@@ -7,8 +9,10 @@ from torchmr.data.instruments import Instruments
 from torchmr.data.table import Table, TableError, canonical
 
 
-def widened(table: Table) -> Table:
-    """The table itself, unless it has several exposures in its rows."""
+def widened(table: Table, traits: Sequence[str] | None) -> Table:
+    """The table itself, unless it has several exposures in its rows and no columns for some of the wanted `traits`."""
+    if traits is not None and all(canonical(f"beta_{name}") in table for name in traits):
+        return table
     if sorted(map(canonical, table.traits())) != ["exposure", "outcome"]:
         return table
     instruments = Instruments(table, ["exposure", "outcome"])

@@ -59,10 +59,9 @@ def _divided(table: Table) -> Table:
     for name in filter(names_traits, texts):
         if _divides(table, name) and not table.codes(name)[1].str.match(r"p\.\(?[A-Z]").any():  # a changed amino acid
             side = _side(table, name)
-            table, named = (
-                _split(table, name, side),
-                named or (side == "exposure" and not vocabulary.names_context(name)),
-            )
+            table = _split(table, name, side)
+            if side == "exposure" and not vocabulary.names_context(name):
+                named = True
     if named:
         return table
     unknown = [name for name in texts if vocabulary.is_unknown(name) and "beta_exposure" in table]

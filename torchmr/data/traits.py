@@ -128,9 +128,7 @@ class Traits(Batch):
 
     @classmethod
     def from_table(cls, table: Table, names: Any = None, stages: Any = None, noise_corr: Any = None) -> Self:
-        table = standard(table)
-        if names is None or not all(canonical(f"beta_{name}") in table for name in names):
-            table = widened(table)
+        table = widened(standard(table), names)
         if names is None:
             # TwoSampleMR's tables may put the outcome's columns first.
             names = sorted(table.traits(), key=lambda name: name.lower() == "outcome")

@@ -212,8 +212,8 @@ class Prepared:
 
 
 def _tidy(table: Table, batch: Batch) -> pd.DataFrame:
-    if isinstance(batch, Traits) and not all(canonical(f"beta_{name}") in table for name in batch.names):
-        table = widened(table)
+    if isinstance(batch, Traits):
+        table = widened(table, batch.names)
     rows = Instruments(table, list(batch.sources), len(batch.studies) if isinstance(batch, GroupedPairs) else 1).tidy()
     for place, side in enumerate(("exposure", "outcome"), start=1):
         rows.insert(place, side, pd.Series(pd.Categorical(batch.pair_names(side)).take(rows["pair"].to_numpy())))
