@@ -22,6 +22,7 @@ USUAL = {
     "p": "p pval p_value pvalue p_val pval_nominal p_dgc",
     "neg_log10_p": "neg_log10_p neg_log_10_p_value mlogp neglog10_pval minus_log10_pval pvalue_neg_log10",
     "eaf": "eaf effect_allele_frequency effect_allele_freq freq_tested_allele* eaf_controls",
+    "maf": "maf minor_af impmaf",
     "n": "n n_samples samplesize sample_size n_total total_n totalsamplesize obs_ct nmiss",
     "n_case": "n_case n_cases ncase ncases ncas nca cases",
     "n_control": "n_ctrl n_control n_controls ncontrol ncontrols ncon nco controls",
