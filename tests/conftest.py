@@ -24,6 +24,11 @@ torch.set_num_threads(1)
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["TORCHMR_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=NO_GPU)])
 def device(request):
     return torch.device(request.param)
@@ -60,9 +65,9 @@ def work(monkeypatch):
     done = SimpleNamespace(read=[], clumped=0, fitted=Counter())
     read_rows, clump, fit_pairs = reading.read_rows, choosing.clump_each, Scan._fit_pairs
 
-    def reading_counted(path, *arguments):
-        done.read.append(path.name)
-        return read_rows(path, *arguments)
+    def reading_counted(study, *arguments):
+        done.read.append(os.path.basename(study.file))
+        return read_rows(study, *arguments)
 
     def clumping_counted(tables, *arguments):
         done.clumped += len(tables)

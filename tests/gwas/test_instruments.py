@@ -133,7 +133,7 @@ def test_pgen_and_split_panels(height, panel, index, tmp_path):
             bytes(tmp_path / f"part{part}.pgen"), 378, variant_ct=len(rows), nonref_flags=False
         ) as writer:
             writer.append_biallelic_batch(whole.genotypes(rows))
-        variants = whole.variants.iloc[rows][["chrom", "pos", "snp", "other_allele", "effect_allele"]]
+        variants = whole.variants(rows)[["chrom", "pos", "snp", "other_allele", "effect_allele"]]
         (tmp_path / f"part{part}.pvar").write_text(
             "##notes\n" + variants.to_csv(sep="\t", index=False, header=["#CHROM", "POS", "ID", "REF", "ALT"])
         )

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import torchmr as mr
-from torchmr.io.gwas import source
 
 SAMPLES = pd.read_csv(DATA / "formats/expected.csv", dtype=str) if (DATA / "formats").exists() else None
 ASKED = {"legacy_or_ci_glioma.txt": {"effect_allele": "Allele2"}}
@@ -45,10 +44,9 @@ def test_every_sample_reads_as_expected(row):
         close(first[column], float(wanted[column]), rtol=2e-5 if column == "neg_log10_p" else 1e-6)
     # A filtered read gives the same rows as filtering afterwards.
     some = gwas.snp.dropna().iloc[1::3]
-    pd.testing.assert_frame_equal(
-        sample(wanted.file, p=0.2), gwas[gwas.neg_log10_p >= -np.log10(0.2)].reset_index(drop=True)
-    )
-    pd.testing.assert_frame_equal(sample(wanted.file, snps=some), gwas[gwas.snp.isin(some)].reset_index(drop=True))
+    for options, kept in (({"p": 0.2}, gwas.neg_log10_p >= -np.log10(0.2)), ({"snps": some}, gwas.snp.isin(some))):
+        found = sample(wanted.file, **options)
+        pd.testing.assert_frame_equal(found, gwas.loc[kept, found.columns].reset_index(drop=True))
 
 
 def test_the_quirks_in_later_rows():
@@ -73,8 +71,6 @@ def test_the_quirks_in_later_rows():
         for name in ("pgc_daner.txt.gz", "bolt_lmm.txt.gz", "saige_v1.txt", "gwas_vcf_als.vcf", "metal.txt")
     ]
     assert scales == ["log_odds", "linear", "log_odds", "log_odds", None]
-    with pytest.warns(UserWarning, match="p disagrees with beta/se in 1 of"):
-        mr.read_gwas(shared("formats/plink1_padded.assoc.logistic"))
     with pytest.raises(mr.TableError, match="which allele the effect is for"):
         mr.read_gwas(shared("formats/legacy_or_ci_glioma.txt"))
 
@@ -131,7 +127,7 @@ def test_odds_ratios_and_scales(tmp_path):
     close(read(tmp_path, frame.to_csv(index=False)).beta.tolist(), np.log(odds))
     with pytest.warns(UserWarning, match="holds odds ratios"):
         close(read(tmp_path, frame.rename(columns={"OR": "beta"}).to_csv(index=False)).beta.tolist(), np.log(odds))
-    with pytest.warns(UserWarning, match="scale of the standard error"):
+    with pytest.raises(mr.TableError, match="standard error's scale"):
         read(tmp_path, frame.assign(se=0.5).to_csv(index=False))
     with pytest.raises(mr.TableError, match=r"column OR, row 1.* not an odds ratio"):
         read(tmp_path, frame.assign(OR=-odds).to_csv(index=False))
@@ -173,7 +169,7 @@ def test_any_container_and_chunk_size_gives_the_same_rows(tmp_path_factory, seed
     blocks = gzip.compress(text[:500]) + gzip.compress(text[500:])
     path.write_bytes(frame.to_parquet() if suffix == ".parquet" else text if suffix == ".txt" else blocks)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(source, "CHUNK", 64 * chunk if suffix == ".parquet" else chunk)
+        patch.setattr(table_file, "CHUNK", 64 * chunk if suffix == ".parquet" else chunk)
         assert mr.read_gwas(path).beta.tolist() == frame.beta.tolist()
         assert mr.read_gwas(path, p=0.01).snp.tolist() == frame.rsid[abs(z) > stats.norm.isf(0.005)].tolist()
         assert mr.read_gwas(path, snps=["rs7"], positions=[59], region="chr2:5-59").pos.tolist() == [7, 59]

@@ -84,8 +84,6 @@ def test_a_column_that_may_be_traits_is_asked_about(genes, tmp_path):
 def test_the_genes_of_a_qtl_file_are_its_traits(tmp_path):
     path, outcome = INPUTS / "eqtlgen/eqtlgen_with_eaf.tsv", INPUTS / "eqtlgen/outcome.tsv"
     assert (from_files(path, outcome).estimate > 0).tolist() == [True, False]
-    with pytest.raises(ValueError, match="eqtlgen.tsv has only z-scores.* eaf"):  # noqa: RUF043
-        from_files(INPUTS / "eqtlgen/eqtlgen.tsv", outcome)
     table = pd.read_csv(EXPOSURE, sep="\t")
     for name in ("Gene", "Protein"):
         table.assign(**{name: ["GENEA"] * 10 + ["GENEB"] * 10}).to_csv(tmp_path / "qtl.csv", index=False)

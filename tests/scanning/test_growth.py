@@ -93,7 +93,7 @@ def test_a_mended_file_costs_only_its_own_pairs(files, at_once, tmp_path, work, 
                 return find_header(path, *arguments)
 
             patch.setattr(table_file, "find_header", denied)
-            patch.setattr(os, "access", lambda path, mode: path != str(copy) and access(path, mode))
+            patch.setattr(os, "access", lambda path, mode: str(path) != str(copy) and access(path, mode))
         with pytest.warns(match="input_error"):
             mr.scan(*first, files.panel, out=tmp_path / "o", **OPTIONS)
     if fault != "unreadable":

@@ -34,6 +34,7 @@ def fit(
     compile: bool | None = None,
     background: Source | None = None,
     columns: Mapping[str, str | None] | None = None,
+    options: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> pd.DataFrame:
     """Run methods on every pair and return the results table: a row for each pair, method and term.
 
@@ -49,19 +50,21 @@ def fit(
         Random variants of the same studies, for the methods that use them.
     columns : optional
         A table's own column for a name, as in {"beta_exposure": "gX", "exposure": "Gene"}.
+    options : optional
+        The scale of a table's studies, as in {"outcome": {"scale": "log_odds"}}.
     """
-    options: dict[str, Any] = {"seed": seed, "device": device, "compile": compile}
+    running: dict[str, Any] = {"seed": seed, "device": device, "compile": compile}
     if isinstance(data, TABLES):
-        prepared, models, relations = plan_table(Prepared.of(data, columns, background=background), methods)
+        prepared, models, relations = plan_table(Prepared.of(data, columns, options, background=background), methods)
         inputs = prepared.inputs(data_kind(models), relations)
-        return results_table(fit_each(inputs, labelled(models), **options))
+        return results_table(fit_each(inputs, labelled(models), **running))
 
-    if columns:
-        raise TypeError("columns= is for a table or a file.")
+    if columns or options:
+        raise TypeError("columns= and options= are for a table or a file.")
     linked = isinstance(data, Batch) and data.has("ld")
     models = as_methods(default_methods(type(data), linked=linked) if methods is None else methods)
     if isinstance(data, Cohort) and models and background is None:
-        return results_table(_fit_cohort(data, labelled(models), options))
+        return results_table(_fit_cohort(data, labelled(models), running))
     data_kind(models)
     if isinstance(data, Cohort):
         raise TypeError("A background goes with summary statistics. See Cohort.to_pairs.")
@@ -71,7 +74,7 @@ def fit(
         is_table = isinstance(background, pd.DataFrame | str | PathLike)
         given = data.like(as_table(background)) if is_table else background  # type: ignore[arg-type]
         backgrounds = dict.fromkeys(("pruned", "unpruned"), given)
-    return results_table(fit_each(Inputs({INSTRUMENTS: data}, backgrounds), labelled(models), **options))
+    return results_table(fit_each(Inputs({INSTRUMENTS: data}, backgrounds), labelled(models), **running))
 
 
 def plan_table(

@@ -9,7 +9,18 @@ from typing import Literal
 from torchmr import defaults
 from torchmr.cli.options import RELATING, RelatingOptions
 from torchmr.cli.scan import summarise
-from torchmr.cli.shared import Listed, Settings, Several, Switch, check_outputs, configured, named_columns, note
+from torchmr.cli.shared import (
+    Failed,
+    Listed,
+    Settings,
+    Several,
+    Switch,
+    check_outputs,
+    configured,
+    named_columns,
+    named_options,
+    note,
+)
 
 
 def fit(
@@ -18,6 +29,7 @@ def fit(
     *,
     method: Listed = (),
     column: Several = (),
+    read: Several = (),
     background: Path | None = None,
     relating: RelatingOptions = RELATING,
     ld_matrix: Path | None = None,
@@ -40,6 +52,8 @@ def fit(
         Methods, separated by commas, such as ivw,pcmr. By default the standard set for the table.
     column
         The table's own column for a name, such as beta_exposure=gX or exposure=Gene.
+    read
+        The scale of a study's effects, such as outcome.scale=log_odds.
     background
         Random, LD-pruned variants of the same studies, in the same columns.
     ld_matrix
@@ -59,7 +73,7 @@ def fit(
     """
     from torchmr.analysis.fitting import fit_each, plan_table, table_methods
     from torchmr.data.result import answered, render, results_table
-    from torchmr.data.summary import counted
+    from torchmr.data.summary import counted, why_dropped
     from torchmr.data.traits import Traits
     from torchmr.inference.execution import choose_device
     from torchmr.io.export import SEPARATORS, delimited, write_table
@@ -68,7 +82,7 @@ def fit(
 
     related, prepared = (
         relating.options,
-        Prepared.of(table, named_columns(column), background=background, ld_matrix=ld_matrix),
+        Prepared.of(table, named_columns(column), named_options((), read), background=background, ld_matrix=ld_matrix),
     )
     models = configured(method or table_methods(prepared, **related), settings)
     if out is not None and (out.is_dir() or not out.suffix):
@@ -100,3 +114,5 @@ def fit(
         print(render(results))
     else:
         sys.stdout.write(delimited(frame, SEPARATORS[f".{format}"]))
+    if not frame["n_snps"].any():
+        raise Failed(f"No pair has a variant. {why_dropped(data.rows.reasons if data.rows else {})}")

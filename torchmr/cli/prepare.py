@@ -3,13 +3,14 @@
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torchmr import defaults
 from torchmr.cli.options import CHOOSING, ChoosingOptions, Relating
-from torchmr.cli.shared import Listed, Settings, Several, Switch, check_outputs, configured, note
+from torchmr.cli.shared import Failed, Listed, Settings, Several, Switch, check_outputs, configured, note, study_options
 
-READ_OPTIONS = {"trait": str, "n": float, "case_fraction": float, "scale": str}
+if TYPE_CHECKING:
+    from torchmr.io.prepared import Prepared
 
 
 def prepare(
@@ -58,7 +59,8 @@ def prepare(
     column
         A file's column, as STUDY.ROLE=NAME, such as outcome.effect_allele=A2. Without STUDY, in every file.
     read
-        STUDY.trait=NAME, STUDY.n=SIZE, STUDY.case_fraction=SHARE or STUDY.scale=log_odds.
+        STUDY.OPTION=VALUE, for the options trait, n, case_fraction, scale, chain and rsids, such as
+        outcome.scale=log_odds or exposure.chain=hg38ToHg19.over.chain.gz.
     background
         Also write random variants of the same studies to this file.
     ld_matrix
@@ -70,8 +72,9 @@ def prepare(
     overwrite
         Replace files that exist.
     """
+    from torchmr.data.summary import why_dropped
     from torchmr.gwas.prepare import prepare_studies
-    from torchmr.io.export import check_destination, delimited
+    from torchmr.io.export import check_destination
     from torchmr.io.prepared import record_file
     from torchmr.io.studies import Study, absolute
 
@@ -83,7 +86,7 @@ def prepare(
     check_outputs([out, *places.values()], map(Path, files.values()), overwrite)
     if out is not None:
         check_destination(record_file(out), overwrite, (".json",))
-    options, related = _options(files, column, read), Relating(proportion=proportion, stages=stages).options
+    options, related = study_options(files, column, read), Relating(proportion=proportion, stages=stages).options
     exposures, outcomes, selection = ([Study(n, absolute(files[n]), **options[n]) for n in side] for side in sides)
     prepared = prepare_studies(
         exposures,
@@ -102,7 +105,15 @@ def prepare(
     if out is not None:
         for path in prepared.save(out, overwrite=overwrite, **places):
             note(f"Wrote {path}.")
-        return
+    else:
+        _print(prepared, places)
+    if prepared.instruments.filter(regex="^dropped").notna().all(axis=None):
+        raise Failed(f"No variant is left. {why_dropped(prepared.settings['dropped'])}")
+
+
+def _print(prepared: "Prepared", places: dict[str, Path | None]) -> None:
+    from torchmr.io.export import delimited
+
     if unwritten := [role for role in list(prepared.tables)[1:] if places.get(role) is None]:
         raise ValueError(f"The methods need more than one table ({', '.join(unwritten)}). Give --out.")
     for role, place in places.items():
@@ -120,20 +131,3 @@ def _named(entries: tuple[str, ...], side: str) -> dict[str, str]:
             name, path = side if len(entries) == 1 else f"{side}_{place}", entry
         named[name] = path
     return named
-
-
-def _options(files: dict[str, str], columns: tuple[str, ...], others: tuple[str, ...]) -> dict[str, Any]:
-    options: dict[str, Any] = {name: {"columns": {}} for name in files}
-    for flag, entry in [*(("--column", each) for each in columns), *(("--read", each) for each in others)]:
-        key, equals, value = entry.partition("=")
-        study, _, option = key.rpartition(".")
-        if not equals or study not in ("", *files) or (flag == "--read" and option not in READ_OPTIONS):
-            raise ValueError(
-                f"Cannot use {flag} {entry}. Write STUDY.OPTION=VALUE; the studies are {', '.join(files)}."
-            )
-        for name in [study] if study else files:
-            if flag == "--column":
-                options[name]["columns"][option] = value or None
-            else:
-                options[name][option] = READ_OPTIONS[option](value)
-    return options

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchmr import defaults
 from torchmr.cli.options import CHOOSING, RELATING, ChoosingOptions, RelatingOptions
-from torchmr.cli.shared import Failed, Listed, Settings, Several, Switch, configured, named_columns, note
+from torchmr.cli.shared import Failed, Listed, Settings, Several, Switch, configured, named_columns, named_options, note
 
 if TYPE_CHECKING:
     from torchmr.io.folder import ResultsFolder
@@ -31,6 +31,7 @@ def scan(
     choosing: ChoosingOptions = CHOOSING,
     select: Several = (),
     column: Several = (),
+    read: Several = (),
     background: str | None = None,
     relating: RelatingOptions = RELATING,
     seed: int = defaults.SEED,
@@ -78,7 +79,9 @@ def scan(
     select
         Select every exposure's instruments from these other GWAS. A manifest can give each exposure its own.
     column
-        A column of every file, as ROLE=NAME, such as effect_allele=A1.
+        A column of every file, as ROLE=NAME, such as effect_allele=A1; or of one side or study, as outcome.ROLE=NAME.
+    read
+        STUDY.OPTION=VALUE as for torchmr prepare, where STUDY may also be exposure or outcome, for all of that side.
     background
         How many random variants to draw for the methods that use them; with --instruments, a table of them.
     seed
@@ -106,10 +109,12 @@ def scan(
     from torchmr.scanning.api import usual_methods
 
     started = time.perf_counter()
+    own_columns = [] if instruments else [entry for entry in column if "." in entry.partition("=")[0]]
     options: dict[str, Any] = {
         "methods": configured(method or usual_methods(instruments, **relating.options), settings),
         "follow_up": configured(follow_up, follow_set),
-        "columns": named_columns(column),
+        "columns": named_columns(tuple(entry for entry in column if entry not in own_columns)),
+        "options": named_options(own_columns, read),
         "background": int(background) if background and background.isdigit() else background,
         **choosing.options,
         **relating.options,
@@ -144,7 +149,7 @@ def merge(folder: Path, /, *, device: str = defaults.DEVICE) -> None:
 
 
 def summarise(folder: "ResultsFolder", started: float) -> None:
-    from torchmr.data.summary import counted
+    from torchmr.data.summary import counted, why_dropped
 
     summary = folder.summary
     note(f"{counted(summary['pairs'], 'pair')} in {folder.path}, after {time.perf_counter() - started:.1f} s.")
@@ -165,6 +170,8 @@ def summarise(folder: "ResultsFolder", started: float) -> None:
             note(f"torchmr: {kind}: {line}")
     if summary["failed_pairs"]:
         raise Failed(f"{counted(summary['failed_pairs'], 'pair')} failed. The results' reason column says why.")
+    if summary["instrument_rows"] <= sum(summary["dropped"].values()):
+        raise Failed(f"No pair has a variant. {why_dropped(summary['dropped']) or 'The reason column says why.'}")
 
 
 def _print_plan(files: Any) -> None:

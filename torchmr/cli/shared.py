@@ -3,7 +3,7 @@
 import inspect
 import json
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +13,7 @@ Settings = Annotated[tuple[str, ...], Parameter(name="--set", negative=(), json_
 Several = Annotated[tuple[str, ...], Parameter(negative=(), consume_multiple=True, json_list=False)]
 Listed = Annotated[tuple[str, ...], Parameter(negative=(), json_list=False)]
 Switch = Annotated[bool, Parameter(negative=())]
+READ_OPTIONS = {"trait": str, "n": float, "case_fraction": float, "scale": str, "chain": str, "rsids": str}
 
 
 class Failed(Exception):
@@ -82,3 +83,28 @@ def named_columns(entries: tuple[str, ...]) -> dict[str, str | None]:
     if any("=" not in entry for entry in entries):
         raise ValueError("Write --column ROLE=NAME, or ROLE= to take a role away.")
     return {role: name or None for role, _, name in (entry.partition("=") for entry in entries)}
+
+
+def study_options(studies: Collection[str], columns: Sequence[str], others: Sequence[str]) -> dict[str, Any]:
+    """Each study's reading options, from `--column` and `--read`. One that names no study is for all."""
+    options: dict[str, Any] = {name: {"columns": {}} for name in studies}
+    for flag, entry in [*(("--column", each) for each in columns), *(("--read", each) for each in others)]:
+        key, equals, value = entry.partition("=")
+        study, _, option = key.rpartition(".")
+        if not equals or study not in ("", *studies) or (flag == "--read" and option not in READ_OPTIONS):
+            raise ValueError(
+                f"Cannot use {flag} {entry}. Write STUDY.OPTION=VALUE; the studies are {', '.join(studies)}."
+            )
+        for name in [study] if study else studies:
+            if flag == "--column":
+                options[name]["columns"][option] = value or None
+            else:
+                options[name][option] = READ_OPTIONS[option](value)
+    return options
+
+
+def named_options(columns: Sequence[str], others: Sequence[str]) -> dict[str, Any]:
+    """As `study_options`, where the studies are not yet known: the two sides, and any that are named."""
+    named = (entry.partition("=")[0].rpartition(".")[0] for entry in (*columns, *others))
+    options = study_options(dict.fromkeys(["exposure", "outcome", *filter(None, named)]), columns, others)
+    return {study: own for study, own in options.items() if own != {"columns": {}}}

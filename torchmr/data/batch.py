@@ -16,6 +16,7 @@ from torchmr.data.declarations import Selection
 from torchmr.data.labels import Labels
 from torchmr.data.ragged import Ragged, Rows, VariantRows
 from torchmr.data.table import Table, canonical
+from torchmr.data.tensor_checks import once_each
 
 CPU = torch.device("cpu")
 
@@ -63,6 +64,10 @@ class Batch:
         for name in ("exposure_scale", "outcome_scale"):
             if name in self.labels:
                 check_scales(name, self.labels[name].names)
+        if "snp" in self.labels and self.batch_shape.numel() and all(map(is_concrete, self._columns.values())):
+            mask = once_each(self.labels["snp"], (*self.batch_shape, self.lengths["snp"]), self._aligned())
+            if mask is not None:
+                self._columns["mask"] = mask.to(self.device)
 
     def _own_shape(self, side: str) -> tuple[int, ...]:
         """The batch axes along which the exposure's, or the outcome's, effects vary."""
@@ -108,7 +113,7 @@ class Batch:
             names = [canonical(each) for each in table_names(name, column, tuple(along))]
             if names and all(each in rows.numbers for each in names):
                 values = [rows.numbers[each] for each in names]
-                columns[name] = values[0] if column.axes == SNP else np.stack(values, 1)
+                columns[name] = as_tensor(name, values[0] if column.axes == SNP else np.stack(values, 1), CPU)
         return columns
 
     def _divided(self, rows: VariantRows) -> Self:

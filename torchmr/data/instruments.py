@@ -12,6 +12,7 @@ from torchmr.data.columns import LABELS, PAIRS, VARIANT_LABELS
 from torchmr.data.labels import Labels
 from torchmr.data.odds import are_odds
 from torchmr.data.ragged import Rows, VariantRows
+from torchmr.data.repeats import repeats
 from torchmr.data.table import FALSE, MISSING, Table, TableError, canonical
 
 SUMMARY_ROWS = ("total", "grand total", "sum", "mean", "average", "all")
@@ -212,6 +213,8 @@ class Instruments:
         for trait in self.traits:
             beta, se = self._values[f"beta_{trait}"], self._values[f"se_{trait}"]
             near_one = self._used & (beta > 0.5)
+            if near_one.any() and f"scale_{trait}" in self.table:
+                near_one &= ~self.table.among(f"scale_{trait}", ("linear", "standardised"))
             if not near_one.any():
                 continue
             sizes, near = (np.bincount(self._pair[rows], minlength=pairs) for rows in (self._used, near_one))
@@ -226,7 +229,8 @@ class Instruments:
                 if are_odds(beta[own], se[own], p[own]):
                     problem = (
                         "and the others of its pair look like odds ratios. Give their logarithms, with the standard "
-                        f"errors of those. If they are not odds ratios, a column pval_{trait} will show it."
+                        f"errors of those. If they are not odds ratios, a column pval_{trait} will show it, or "
+                        f"--read {trait}.scale=linear will say so."
                     )
                     raise self.table.error(f"beta_{trait}", int(own[0]), problem)
 
@@ -239,23 +243,12 @@ class Instruments:
         return Labels(codes, names)
 
     def _leave_out_repeats(self, pair: np.ndarray, snp: Labels) -> None:
-        """A variant counts once in a pair. If its rows disagree, none of them can be trusted."""
         rows = np.flatnonzero(self._used & (snp.codes >= 0))
         keys = pair[rows] * len(snp.names) + snp.codes[rows]
-        ordered = np.sort(keys)
-        repeated = ordered[1:][ordered[1:] == ordered[:-1]]
-        if len(repeated) == 0:
-            return
-        involved = np.isin(keys, repeated)
-        rows, keys = rows[involved], keys[involved]
-        frame = pd.DataFrame({"key": keys} | {name: values[rows] for name, values in self._values.items()})
-        copies = frame.duplicated().to_numpy()
-        distinct = frame["key"][~copies]
-        conflicting = np.isin(keys, distinct[distinct.duplicated()])
-        for flags, reason in ((conflicting, "the variant's rows disagree"), (copies, "a copy of another row")):
-            marked = np.zeros(len(self._used), dtype=bool)
-            marked[rows[flags]] = True
-            self._leave_out(marked, reason)
+        found = repeats(keys, lambda places: [values[rows[places]] for values in self._values.values()])
+        for places, reason in zip(found, ("the variant's rows disagree", "a copy of another row"), strict=True):
+            if len(places):
+                self._leave_out(np.bincount(rows[places], minlength=len(self._used)) > 0, reason)
 
 
 def pair_scales(scales: dict[str, Labels], outcomes: int) -> dict[str, Labels]:

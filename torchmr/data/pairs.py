@@ -13,6 +13,7 @@ from torchmr.data.instruments import Instruments
 from torchmr.data.naming import standard
 from torchmr.data.ragged import VariantRows
 from torchmr.data.table import Table
+from torchmr.data.tensor_checks import check_odds
 
 
 class Pairs(Batch):
@@ -92,6 +93,10 @@ class Pairs(Batch):
         inputs |= {"exposure": exposure, "outcome": outcome, "snp": snp, "selection": selection}
         inputs |= {"chrom": chrom, "pos": pos, "effect_allele": effect_allele, "other_allele": other_allele}
         self._store(inputs)
+        # Tensors may be a network's output, and are never read back from their device for this.
+        from_arrays = not any(isinstance(inputs[name], Tensor) for name in self._columns)
+        if from_arrays and outcome_scale is None and self.batch_shape.numel() and is_concrete(self.beta_outcome):
+            check_odds(self._aligned())
         if self.rho is not None and is_concrete(self.rho) and not (self.rho.abs() < 1).all():
             raise ValueError("rho is a correlation, and must lie between -1 and 1.")
 

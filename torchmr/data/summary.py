@@ -50,6 +50,11 @@ def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
+def why_dropped(counts: Mapping[str, int]) -> str:
+    commonest = sorted(counts.items(), key=lambda item: -item[1])[:3]
+    return " ".join(f"{counted(count, 'variant')} dropped: {reason}." for reason, count in commonest)
+
+
 def probability(row: Row, prefix: str = "") -> str:
     """A p-value, written from its logarithm where it is too small for a float."""
     value, power = row[f"{prefix}pvalue"], row[f"{prefix}neg_log10_p"]

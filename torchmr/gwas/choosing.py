@@ -16,12 +16,12 @@ from torchmr.gwas.reference import find_proxies, signed_ld
 from torchmr.gwas.selecting import MOST_GIVEN_ROWS, Selected, clump_each, select_jointly
 from torchmr.gwas.variants import completed
 from torchmr.io.grid import Entry
-from torchmr.io.gwas.read import narrowed, parse_region
+from torchmr.io.gwas.read import narrowed
 from torchmr.io.gwas.values import COLUMNS
 from torchmr.io.gwas.wanted import Wanted
 from torchmr.io.notes import caution
 from torchmr.io.pieces import Piece
-from torchmr.io.studies import Study
+from torchmr.io.studies import Study, parse_region
 
 
 class Problem(NamedTuple):
@@ -41,7 +41,9 @@ def choose(units: Sequence[Sequence[Study]], context: Context) -> Piece:
 class _Chooser:
     def __init__(self, units: Sequence[Sequence[Study]], context: Context) -> None:
         self.units, self.context, self.settings = units, context, context.settings
-        self.reader = Reader([study for unit in units for study in [*unit, *self._selecting(unit)]], context.cache)
+        self.reader = Reader(
+            [study for unit in units for study in [*unit, *self._selecting(unit)]], context.cache, context.panel
+        )
         self.nothing = completed(pd.DataFrame({"snp": []}), "", ())
         self.stacks = {name: Stack() for name in ("variants", "ld", "proxies", "companions", "backgrounds")}
         self.entries: list[Entry] = []
@@ -83,7 +85,8 @@ class _Chooser:
             self._add_unit(number, unit, problems, own, others)
 
         extras, sizes = stacked(self.stacks), [len(table) for table in self.stacks["variants"].tables]
-        table = extras.pop("variants").reindex(columns=[*COLUMNS, "dropped", "unsigned"]).astype({"unsigned": "string"})
+        table = extras.pop("variants").reindex(columns=[*COLUMNS, "dropped", "unsigned", "other_ids"])
+        table = table.astype({"unsigned": "string", "other_ids": "string"})
         table = table.reset_index(drop=True).assign(group=np.repeat(np.arange(len(sizes)), sizes))
         inputs = [own + others for own, others in records]
         return Piece(table, {"entries": self.entries, "inputs": inputs, "extras": [*extras]}, extras)

@@ -11,7 +11,7 @@ import pandas as pd
 from torchmr import defaults
 from torchmr.data.options import between, one_of
 from torchmr.gwas.alleles import Records, frequencies_inverted
-from torchmr.gwas.linkage import allele_frequencies, bit_planes, haplotype_r
+from torchmr.gwas.linkage import allele_frequencies, haplotype_r
 from torchmr.gwas.lookup import IndexedGwas, refuse
 from torchmr.gwas.panel import Panel, mark_inverted
 from torchmr.gwas.variants import completed, mark, mark_repeats
@@ -21,7 +21,6 @@ from torchmr.io.notes import caution
 NOT_IN_PANEL, IN_LD, TOO_NEAR = "not in the panel", "in LD with a stronger variant", "near a stronger variant"
 TOO_RARE = "not in the panel often enough to measure LD"
 LEAST_COPIES = 5  # of the rarer allele; with fewer, variants in strong LD often share no carrier and look unlinked
-READ_TOGETHER = 20_000_000  # genotypes
 COMPARED_TOGETHER = 200_000  # words of 64 people
 
 
@@ -89,10 +88,14 @@ def clump_traits(table: pd.DataFrame, panel: Panel, r2: float, kb: float, missin
     window, indexed = 1000 * between("kb", kb, 0, math.inf), IndexedGwas(table)
     mark_repeats(table)
     (rows, troubles), trait = panel.locate_traits(indexed), indexed.group
-    planes = panel_planes(panel, rows)
+    (planes, copies), variants = panel.planes(rows), panel.variants(rows)
     frequency = allele_frequencies(planes)
-    copies = 2 * min(map(np.sum, panel.founders)) * np.minimum(frequency, 1 - frequency)
-    absent, chrom, pos = (rows < 0) | ~(copies > LEAST_COPIES - 0.5), panel.chrom[rows], panel.pos[rows].astype(float)
+    _take_panels_ids(table, variants["snp"])
+    absent, chrom, pos = (
+        (rows < 0) | (copies < LEAST_COPIES),
+        panel.chrom[rows].astype(int),
+        panel.pos[rows].astype(float),
+    )
     lacked = table["chrom"][absent].dropna().unique()
     if absent.any():
         chrom[absent] = panel.chromosomes.append(pd.Index(lacked)).unique().get_indexer(table["chrom"][absent])
@@ -124,7 +127,7 @@ def clump_traits(table: pd.DataFrame, panel: Panel, r2: float, kb: float, missin
         own = np.flatnonzero(trait == number)
         if text := _lost_lead(table.take(own).reset_index(drop=True), chrom[own], pos[own], window):
             notes[number] = text
-    theirs = Records.of(panel.variants.take(rows), np.where(absent, np.nan, frequency))
+    theirs = Records.of(variants, np.where(absent, np.nan, frequency))
     return Clumped(trait, leader, troubles, lacking, notes, indexed.records, theirs)
 
 
@@ -155,9 +158,12 @@ def rank_candidates(studies: list[pd.DataFrame], p: float) -> pd.DataFrame:
     return table.reset_index(drop=True)
 
 
-def panel_planes(panel: Panel, rows: np.ndarray) -> np.ndarray:
-    runs = np.array_split(rows.clip(min=0), 1 + len(rows) * len(panel.founders[0]) // READ_TOGETHER)
-    return np.concatenate([bit_planes(panel.genotypes(run)) for run in runs])
+def _take_panels_ids(table: pd.DataFrame, theirs: pd.Series) -> None:
+    """Of a variant's several ids, the one that the panel has becomes its `snp`."""
+    for row in np.flatnonzero(table["other_ids"].notna()).tolist() if "other_ids" in table else ():
+        ids = [table["snp"][row], *table["other_ids"][row].split(",")]
+        if theirs[row] in ids[1:]:
+            table.loc[row, ["snp", "other_ids"]] = [theirs[row], ",".join(each for each in ids if each != theirs[row])]
 
 
 def leaders(

@@ -185,6 +185,9 @@ class Harmoniser:
             beta, se = table["beta"].to_numpy(), table["se"].to_numpy()
             unusable = ~(np.isfinite(beta) & np.isfinite(se) & (se > 0))
             unusable = unusable if study_name == name else np.append(unusable, True)[rows[study_name]]
+            for reason in table["dropped"].dropna().unique() if study_name != name and "dropped" in table else ():
+                marked = table["dropped"].eq(reason).to_numpy(bool, na_value=False)
+                reasons.mark(unusable & np.append(marked, False)[rows[study_name]], f"{study_name}: {reason}")
             reasons.mark(unusable, f"{study_name}: no effect, or no positive standard error")
         kept = reasons.codes < 0
         for twins, text in zip(

@@ -16,6 +16,11 @@ def allele_frequencies(planes: np.ndarray) -> np.ndarray:
     return (people[:, 1] + 2 * people[:, 2]) / (2 * people.sum(1))
 
 
+def rarer_copies(planes: np.ndarray) -> np.ndarray:
+    people = np.bitwise_count(planes).sum(2, dtype=np.int64)
+    return people[:, 1] + 2 * np.minimum(people[:, 0], people[:, 2])
+
+
 @np.errstate(all="ignore")
 def haplotype_r(first: np.ndarray, others: np.ndarray) -> np.ndarray:
     """The correlation of the counted alleles of one variant and each other, or row by row, by maximum likelihood.

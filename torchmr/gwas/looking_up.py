@@ -67,13 +67,13 @@ class Finder:
     def _probe(self) -> IndexedGwas | None:
         if self.context.panel is None:
             return None
-        variants = self.context.panel.variants
-        starts = (np.arange(PROBE_RUNS) + 0.5) * len(variants) // PROBE_RUNS
-        rows = np.unique((starts[:, None] + np.arange(PROBE_RUN)).astype(int).clip(max=len(variants) - 1))
-        return IndexedGwas(variants.take(rows).reset_index(drop=True))
+        panel = self.context.panel
+        starts = (np.arange(PROBE_RUNS) + 0.5) * len(panel) // PROBE_RUNS
+        rows = np.unique((starts[:, None] + np.arange(PROBE_RUN)).astype(int).clip(max=len(panel) - 1))
+        return IndexedGwas(panel.variants(rows))
 
     def look_up(self, units: Sequence[Sequence[Study]]) -> Piece:
-        reader = Reader([study for unit in units for study in unit], self.context.cache, "outcome")
+        reader = Reader([study for unit in units for study in unit], self.context.cache, self.context.panel, "outcome")
         stacks, entries, inputs = {name: Stack() for name in ("records", "matches", "backgrounds")}, [], []
         for number, unit in enumerate(units):
             records, own = [new_record("outcome", study) for study in unit], list[Entry]()

@@ -1,27 +1,38 @@
 """Finding one table's variants in another, by id or by position."""
 
-import zlib
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from torchmr.gwas.alleles import Records
-from torchmr.io.gwas.values import rs_numbers
+from torchmr.io.gwas.values import NO_PLACE, each_other_id, place_keys, rs_numbers
 
 LEAST_OVERLAP, OVERLAP_FROM = 0.1, 10
-MISSING = -1
+MISSING = NO_PLACE
 
 
-class Index:
-    """Whole-number keys in order, without the missing ones."""
+class Index(NamedTuple):
+    """Each row's whole-number key, and all keys in order with their rows. A row may have several, or none."""
 
-    def __init__(self, keys: np.ndarray) -> None:
-        present = np.flatnonzero(keys != MISSING)
-        self.keys, self.rows = keys, present[np.argsort(keys[present])]
-        self.ordered = keys[self.rows]
+    keys: np.ndarray
+    rows: np.ndarray
+    ordered: np.ndarray
+
+    @classmethod
+    def of(cls, keys: np.ndarray, further: tuple[np.ndarray, ...] | None = None) -> "Index":
+        """`further` gives more keys, after their rows."""
+        every = keys if further is None else np.concatenate([keys, further[1]])
+        order = np.argsort(every)
+        ordered = every[order]
+        low, high = np.searchsorted(ordered, [MISSING, MISSING + 1])
+        if high > low:
+            order, ordered = (np.delete(each, slice(low, high)) for each in (order, ordered))
+        if further is not None:
+            order[order >= len(keys)] = further[0][order[order >= len(keys)] - len(keys)]
+        return cls(keys, order, ordered)
 
     def join(self, other: "Index") -> tuple[np.ndarray, np.ndarray]:
         """Every two rows with the same key."""
@@ -29,6 +40,34 @@ class Index:
         counts = np.searchsorted(other.ordered, self.ordered, side="right") - low
         places = np.repeat(low - counts.cumsum() + counts, counts) + np.arange(counts.sum())
         return np.repeat(self.rows, counts), other.rows[places]
+
+
+def id_keys(ids: pa.Array) -> np.ndarray:
+    """An rsID's number, or a negative 62-bit hash of any other id."""
+    keys = rs_numbers(ids).fill_null(MISSING).to_numpy(zero_copy_only=False).copy()
+    others = np.flatnonzero((keys < 0) & ids.is_valid().to_numpy(zero_copy_only=False))
+    if len(others):
+        hashes = pd.util.hash_array(ids.take(others).to_numpy(zero_copy_only=False), categorize=False)
+        keys[others] = -2 - (hashes >> 2).astype(np.int64)
+    return keys
+
+
+def other_id_keys(table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray] | None:
+    if "other_ids" not in table or table["other_ids"].isna().all():
+        return None
+    rows, ids = each_other_id(pa.array(table["other_ids"], pa.large_string()))
+    return rows, id_keys(ids)
+
+
+class Searchable(Protocol):
+    @property
+    def ids(self) -> Index: ...
+
+    @property
+    def places(self) -> Index: ...
+
+    @property
+    def pos(self) -> np.ndarray: ...
 
 
 class IndexedGwas:
@@ -42,14 +81,7 @@ class IndexedGwas:
 
     @cached_property
     def ids(self) -> Index:
-        """An rsID's number, or a negative 62-bit hash of any other id."""
-        snp = self.table["snp"]
-        keys = rs_numbers(pa.array(snp, pa.large_string())).fill_null(MISSING).to_numpy(zero_copy_only=False).copy()
-        others = np.flatnonzero((keys < 0) & snp.notna().to_numpy())
-        if len(others):
-            hashes = pd.util.hash_array(snp.iloc[others].to_numpy(object), categorize=False)
-            keys[others] = -2 - (hashes >> 2).astype(np.int64)
-        return Index(keys)
+        return Index.of(id_keys(pa.array(self.table["snp"], pa.large_string())), other_id_keys(self.table))
 
     @cached_property
     def pos(self) -> np.ndarray:
@@ -57,9 +89,7 @@ class IndexedGwas:
 
     @cached_property
     def places(self) -> Index:
-        codes, names = pd.factorize(self.table["chrom"])
-        chrom = np.array([*(zlib.crc32(name.encode()) >> 1 for name in names), 0], dtype=np.int64)[codes]
-        return Index(np.where((codes < 0) | (self.pos < 0), MISSING, (chrom << 32) + self.pos))
+        return Index.of(place_keys(self.table["chrom"], self.table["pos"]))
 
     @cached_property
     def records(self) -> Records:
@@ -89,12 +119,12 @@ class Candidates(NamedTuple):
     sparse: np.ndarray
 
     def troubles(self, names: str) -> dict[int, str]:
+        advice = "Give the study in the other build a chain file or a table of rsIDs, with its option chain or rsids."
+        sparse = f"{names} have few variants in common. One may be incomplete, or they are on different genome builds."
+        moved = f"{names} are on different genome builds: their shared rsIDs have different positions."
         return {
-            group: f"{names} seem to be on different genome builds, or to cover different variants: "
-            + ("their shared rsIDs have different positions" if moved else "few of the variants are in both")
-            + ". Give them rsIDs, or lift one over."
+            group: f"{moved if self.other_build[group] else sparse} {advice}"
             for group in np.flatnonzero(self.other_build | self.sparse).tolist()
-            for moved in [self.other_build[group]]
         }
 
 
@@ -103,9 +133,11 @@ def refuse(troubles: dict[int, str]) -> None:
         raise ValueError(next(iter(troubles.values())))
 
 
-def candidates(first: IndexedGwas, second: IndexedGwas, by: str = "auto") -> Candidates:
+def candidates(first: IndexedGwas, second: Searchable, by: str = "auto") -> Candidates:
     """By id, or else by position if the builds can be trusted."""
     left, right = first.ids.join(second.ids)
+    if len(first.ids.rows) > np.count_nonzero(first.ids.keys != MISSING):  # two rows may share several ids
+        left, right = np.unique([left, right], axis=1)
     rest = np.ones(len(first), dtype=bool)
     rest[left] = by == "position"
     if by == "id" or not rest.any():
@@ -114,7 +146,8 @@ def candidates(first: IndexedGwas, second: IndexedGwas, by: str = "auto") -> Can
     placed = named[left] & (ours >= 0) & (theirs >= 0)
     shared = first.count(left[placed])
     differ = 2 * first.count(left[placed & (ours != theirs)]) > shared
-    needed = (first.count(rest & ~named) > 0) | (by == "position")
+    # Between builds, ids alone serve a table in which most variants have one.
+    needed = (2 * first.count(rest & ~named) > first.sizes) | (by == "position")
     at_left, at_right = first.places.join(second.places)
     kept = rest[at_left] & ~differ[first.group[at_left]]
     if by == "auto":  # two rsIDs are one variant only if others show that the builds agree

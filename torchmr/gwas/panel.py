@@ -2,54 +2,42 @@
 
 import functools
 import glob
-import itertools
+import math
 import os
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.csv
 
 from torchmr.data.table import TableError
 from torchmr.gwas.alleles import Records, frequencies_inverted, match
-from torchmr.gwas.linkage import allele_frequencies, bit_planes
+from torchmr.gwas.linkage import allele_frequencies, bit_planes, rarer_copies
 from torchmr.gwas.lookup import IndexedGwas, best, candidates, refuse
-from torchmr.io.gwas.values import chromosomes
+from torchmr.gwas.panel_index import PanelIndex
+from torchmr.io import table_file
 from torchmr.io.notes import caution
 
 COMPANIONS = {".bed": (".bim", ".fam"), ".pgen": (".pvar", ".psam")}
+READ_TOGETHER = 20_000_000  # genotypes
 CHECKED = 300  # variants from which a study's frequencies are judged
 
 
 class Panel:
-    """`variants` has the GWAS table's names, the counted allele as `effect_allele`. Only founders are used."""
+    """`variants` have the GWAS table's names, the counted allele as `effect_allele`. Only founders are used."""
 
-    def __init__(self, files: tuple[Path, ...]) -> None:
-        self.files, stem = files, str(files[0].with_suffix(""))
-        self.name = stem if len(files) == 1 else f"{stem} ..."
-        tables = [_variants(path.with_suffix(COMPANIONS[path.suffix][0])) for path in files]
-        self.starts = np.cumsum([0, *map(len, tables)])
-        self.variants = pd.concat(tables, ignore_index=True)
-        self.founders = [_founders(path.with_suffix(COMPANIONS[path.suffix][1])) for path in files]
-        self.chrom, self.chromosomes = pd.factorize(self.variants["chrom"])
-        self.pos = self.variants["pos"].to_numpy(np.int64)
-        self._check_parts()
-        self.lookup = IndexedGwas(self.variants)
+    def __init__(self, paths: tuple[Path, ...]) -> None:
+        """Each part's three files: its genotypes, variants and people."""
+        self.paths, self.files, stem = paths, paths[::3], str(paths[0].with_suffix(""))
+        self.name = stem if len(self.files) == 1 else f"{stem} ..."
+        self.index = PanelIndex.open(paths[1::3])
+        self.chrom, self.chromosomes, self.pos = self.index.chrom, self.index.chromosomes, self.index.pos
+        self.variants = self.index.variants
+        self.founders, self.males = zip(*map(_people, paths[2::3]), strict=True)
+        self.people = max(int(each.sum()) for each in self.founders)
         self._frequencies: dict[int, float] = {}  # by row, since a scan asks for the same ones for every outcome
 
-    def _check_parts(self) -> None:
-        """A panel's files are its chromosomes, and not several populations."""
-        if len(self.files) == 1:
-            return
-        places = np.split(self.chrom * 2**32 + self.pos, self.starts[1:-1])
-        for (one, ours), (other, theirs) in itertools.combinations(zip(self.files, places, strict=True), 2):
-            begin_alike = len(ours) and len(theirs) and ours[0] >> 32 == theirs[0] >> 32
-            if begin_alike and 10 * len(np.intersect1d(ours, theirs)) > min(len(ours), len(theirs)):
-                raise TableError(
-                    f"{one} and {other.name} hold the same variants, so they are not parts of one panel. Name one "
-                    f"of: {', '.join(file.stem for file in self.files[:30])}."
-                )
+    def __len__(self) -> int:
+        return len(self.pos)
 
     @classmethod
     def open(cls, source: "str | os.PathLike[str] | Panel") -> "Panel":
@@ -58,18 +46,18 @@ class Panel:
             return source
         paths = cls.paths_of(source)
         states = tuple((state.st_size, state.st_ctime_ns, state.st_ino) for state in map(Path.stat, paths))
-        return _opened(tuple(path for path in paths if path.suffix in COMPANIONS), states)
+        return _opened(tuple(paths), states)
 
     @staticmethod
     def paths_of(source: str | os.PathLike[str]) -> list[Path]:
         text = os.path.expanduser(source).replace("{chrom}", "*")
         stem = os.path.join(text, "*") if os.path.isdir(text) else text
-        for suffix in (".bed", ".bim", ".fam", ".pgen", ".pvar", ".psam"):
+        for suffix in (".bed", ".bim", ".fam", ".pgen", ".zst", ".pvar", ".psam"):
             stem = stem.removesuffix(suffix)
         pattern = "*".join(map(glob.escape, stem.split("*")))
         for suffix, companions in COMPANIONS.items():
             if files := sorted(glob.glob(pattern + suffix)):
-                return [Path(file).with_suffix(part) for file in files for part in (suffix, *companions)]
+                return [_or_packed(Path(file).with_suffix(part)) for file in files for part in (suffix, *companions)]
         raise FileNotFoundError(f"There is no panel {source}: it needs .bed, .bim and .fam, or .pgen, .pvar and .psam.")
 
     def locate(self, gwas: pd.DataFrame, strict: bool = True) -> np.ndarray:
@@ -80,11 +68,11 @@ class Panel:
 
     def locate_traits(self, ours: IndexedGwas) -> tuple[np.ndarray, dict[int, str]]:
         """The rows, and why any of the table's traits cannot be matched to the panel."""
-        found = candidates(ours, self.lookup)
+        found = candidates(ours, self.index)
         left, right = found.left, found.right
-        rank = (ours.ids.keys[left] == self.lookup.ids.keys[right]).astype(np.int64)
+        rank = (ours.ids.keys[left] == self.index.ids.keys[right]).astype(np.int64)
         if not rank.all() or np.bincount(left, minlength=1).max() > 1:
-            theirs = Records.of(self.variants.iloc[right], np.full(len(right), np.nan))
+            theirs = Records.of(self.variants(right), np.full(len(right), np.nan))
             rank += 2 * match(ours.records.take(left), theirs, "forward").exact
         rows = best(left[rank > 0], right[rank > 0], rank[rank > 0], len(ours))[0]
         return rows, found.troubles(f"The GWAS and the panel {self.name}")
@@ -100,20 +88,54 @@ class Panel:
             mark_inverted(gwas)
         return bool(gwas.attrs.get("eaf_inverted"))
 
+    def near(self, row: int, distance: float) -> np.ndarray:
+        """The rows closer than this to one of them, in order."""
+        places, reach = self.index.places, math.ceil(min(distance, 2**30)) - 1
+        low, high = np.searchsorted(places.ordered, [places.keys[row] - reach, places.keys[row] + reach + 1])
+        return np.union1d(places.rows[low:high], row)
+
     def genotypes(self, rows: np.ndarray) -> np.ndarray:
-        """[variant, person] counts; negative is missing."""
-        counts = np.full((len(rows), max(int(each.sum()) for each in self.founders)), -9, dtype=np.int8)
-        parts = np.searchsorted(self.starts, rows, side="right") - 1
+        """[variant, person] counts; negative is missing. On chromosome X a male has 0 or 2."""
+        return self._calls(rows)[0]
+
+    def _calls(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The counts, and which of them are of one chromosome."""
+        counts, starts = np.full((len(rows), self.people), -9, dtype=np.int8), self.index.starts
+        parts, single = np.searchsorted(starts, rows, side="right") - 1, np.zeros(counts.shape, dtype=bool)
         for part in np.unique(parts):
-            founders, own = self.founders[part], rows[parts == part] - self.starts[part]
-            size = self.starts[part + 1] - self.starts[part]
-            counts[parts == part, : founders.sum()] = _read(self.files[part], len(founders), size, own)[:, founders]
-        return counts
+            founders, own, several = self.founders[part], parts == part, self.index.several
+            several = several[slice(*np.searchsorted(several, starts[part : part + 2]))] - starts[part]
+            size, alleles = starts[part + 1] - starts[part], self.index.allele[rows[own]]
+            found = _read(self.files[part], len(founders), size, rows[own] - starts[part], alleles, several)
+            counts[own, : founders.sum()] = found[:, founders]
+            single[own & self.index.haploid[rows], : founders.sum()] = self.males[part][founders]
+        if single.any():
+            counts[single & (counts == 1)] = -9
+        return counts, single
+
+    def planes(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The `bit_planes`, and each variant's copies of its rarer allele. Row -1 stands for any variant.
+
+        On chromosome X a male counts half, as in PLINK. There, everyone else is put in twice.
+        """
+        rows = rows.clip(min=0)
+        twice, planes = self.index.haploid[rows] & any(each.any() for each in self.males), []
+        for run in np.array_split(np.arange(len(rows)), 1 + len(rows) * self.people // READ_TOGETHER):
+            counts, single = self._calls(rows[run])
+            if twice.any():
+                counts = np.hstack([counts, np.where(single | ~twice[run, None], -9, counts)])
+            planes.append(bit_planes(counts))
+        return (joined := np.concatenate(planes)), rarer_copies(joined) / (1 + twice)
 
     def records(self, rows: np.ndarray) -> Records:
         new = np.unique([row for row in rows.tolist() if row not in self._frequencies]).astype(int)
-        self._frequencies |= zip(new.tolist(), allele_frequencies(bit_planes(self.genotypes(new))), strict=True)
-        return Records.of(self.variants.take(rows), np.array([self._frequencies[row] for row in rows.tolist()]))
+        self._frequencies |= zip(new.tolist(), allele_frequencies(self.planes(new)[0]), strict=True)
+        return Records.of(self.variants(rows), np.array([self._frequencies[row] for row in rows.tolist()]))
+
+
+def _or_packed(path: Path) -> Path:
+    packed = path.with_name(f"{path.name}.zst")
+    return packed if packed.exists() and not path.exists() else path
 
 
 def mark_inverted(gwas: pd.DataFrame) -> None:
@@ -127,54 +149,44 @@ def _opened(files: tuple[Path, ...], state: object) -> Panel:
     return Panel(files)
 
 
-def _columns(path: Path, usual: list[str]) -> pd.DataFrame:
-    """A PLINK text file as text. Its last leading line with a # names its columns, if there is one."""
-    with path.open(encoding="utf-8-sig") as stream:
-        skip, names, line = 0, usual, stream.readline()
-        while line.startswith("#"):
-            skip, names, line = skip + 1, line[1:].split(), stream.readline()
-    try:
-        return pyarrow.csv.read_csv(
-            path,
-            pyarrow.csv.ReadOptions(skip_rows=skip, column_names=names),
-            pyarrow.csv.ParseOptions(delimiter="\t" if "\t" in line else " ", quote_char=False),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(set(names) - {"POS"}, pa.large_string())),
-        ).to_pandas()
-    except pa.ArrowInvalid as error:
-        raise TableError(f"{path} is not a PLINK file: {error}") from None
-
-
-def _variants(path: Path) -> pd.DataFrame:
-    table = _columns(path, ["CHROM", "ID", "CM", "POS", "ALT", "REF"])
-    columns = {
-        "snp": table["ID"].astype("string"),
-        "chrom": chromosomes(table["CHROM"]),
-        "pos": table["POS"].astype("Int64"),
-    }
-    return pd.DataFrame(
-        columns | {"effect_allele": table["ALT"].astype("string"), "other_allele": table["REF"].astype("string")}
-    )
-
-
-def _founders(path: Path) -> np.ndarray:
-    table = _columns(path, ["FID", "IID", "PAT", "MAT", "SEX", "PHENO"])
-    founders = (table.reindex(columns=["PAT", "MAT"], fill_value="0") == "0").all(axis=1).to_numpy()
+def _people(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Who is a founder, and who is male."""
+    with table_file.explained(path):
+        parts = [part.to_pandas() for part in table_file.plink_rows(path, ["FID", "IID", "PAT", "MAT", "SEX", "PHENO"])]
+    if not parts or parts[0].columns.has_duplicates:
+        raise TableError(f"{path} is not a PLINK file of people.")
+    table = pd.concat(parts).reindex(columns=["PAT", "MAT", "SEX"], fill_value="0")
+    founders = (table[["PAT", "MAT"]] == "0").all(axis=1).to_numpy()
     if not founders.any():
         raise TableError(f"{path} has no founders, so LD cannot be estimated from it.")
-    return founders
+    return founders, table["SEX"].str.upper().isin(["1", "M", "MALE"]).to_numpy()
 
 
-def _read(path: Path, people: int, variants: int, rows: np.ndarray) -> np.ndarray:
+def _read(path: Path, people: int, size: int, rows: np.ndarray, alleles: np.ndarray, several: np.ndarray) -> np.ndarray:
+    """Of a file's `size` rows in the index, `several` are further alleles of the variant before them."""
     if path.suffix == ".bed":
         from bed_reader import open_bed
 
-        with open_bed(path, iid_count=people, sid_count=int(variants)) as bed:
-            return bed.read(np.s_[:, rows], dtype="int8", num_threads=1).T
+        try:
+            with open_bed(path, iid_count=people, sid_count=int(size)) as bed:
+                return bed.read(np.s_[:, rows], dtype="int8", num_threads=1).T
+        except ValueError as error:
+            raise TableError(f"{path} does not go with its .bim and .fam, or is cut short: {error}") from None
     try:
         import pgenlib
     except ImportError:
         raise ValueError(f"Reading {path} needs pgenlib, which torchmr's pgen extra installs.") from None
-    counts = np.empty((len(rows), people), dtype=np.int8)
-    with pgenlib.PgenReader(os.fsencode(path), raw_sample_ct=people) as reader:
-        reader.read_list(rows.astype(np.uint32), counts)
+    offsets, counts = None, np.empty((len(rows), people), dtype=np.int8)
+    if len(several):
+        firsts = np.delete(np.arange(size + 1), several)
+        offsets = (firsts + np.arange(len(firsts))).astype(np.uintp)
+    variants = (rows - np.searchsorted(several, rows, side="right")).astype(np.uint32)
+    try:
+        with pgenlib.PgenReader(os.fsencode(path), people, size - len(several), allele_idx_offsets=offsets) as reader:
+            for allele in np.unique(alleles).tolist():
+                own = np.empty((np.count_nonzero(alleles == allele), people), dtype=np.int8)
+                reader.read_list(variants[alleles == allele], own, allele)
+                counts[alleles == allele] = own
+    except RuntimeError as error:
+        raise TableError(f"{path} does not go with its .pvar and .psam, or is cut short: {error}") from None
     return counts

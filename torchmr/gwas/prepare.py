@@ -29,11 +29,10 @@ from torchmr.io.notes import caution
 from torchmr.io.pieces import Piece
 from torchmr.io.prepared import Prepared, background_role, ld_role, set_role
 from torchmr.io.relations import make_relations
-from torchmr.io.studies import File, Study, absolute
+from torchmr.io.studies import File, Study, absolute, by_sample
 from torchmr.methods.registry import Choice, as_methods, data_kind
 
 log = logging.getLogger("torchmr")
-READ_OPTIONS = ("columns", "trait", "n", "case_fraction", "scale")
 
 
 def prepare(
@@ -56,7 +55,7 @@ def prepare(
     select : files, or files by name, optional
         The GWAS to select from, jointly if there are several. By default the first study.
     options : optional
-        For each study by name, arguments of `read_gwas` such as `columns`, `trait` or `cache`, and its `scale`.
+        For each study by name, arguments of `read_gwas` such as `columns`, `trait`, `scale`, `chain` or `cache`.
     methods : optional
         The methods that will be run, so that each gets the variants, LD and background that it needs.
     p, r2, kb, missing, palindromes : optional
@@ -91,9 +90,7 @@ def prepare(
 
     def study(name: str) -> Study:
         own = {key: value for key, value in options.get(name, {}).items() if key != "cache"}
-        for key in set(own) - set(READ_OPTIONS):
-            raise ValueError(f"A study's options are {', '.join(READ_OPTIONS)} and cache, not {key}.")
-        return Study(name, absolute(files[name]), **own)
+        return Study(name, absolute(files[name])).with_defaults(own)
 
     first, *others = studies
     together = [name for name in others[:-1] if name in select and first in select]
@@ -140,8 +137,8 @@ def prepare_studies(
     settings = Settings.make(needs, panel is not None, joint=joint, grouped=grouped, ld_matrix=ld_matrix, **choices)
     context = Context(settings, panel, cache)
     sides = (
-        [_unnamed(replace(study, region=region), "exposure", joint) for study in exposures],
-        [_unnamed(study, "outcome", grouped) for study in outcomes],
+        by_sample([_unnamed(replace(study, region=region), "exposure", joint) for study in exposures]),
+        by_sample([_unnamed(study, "outcome", grouped) for study in outcomes]),
     )
     side_by_side = grouped and kind is not GroupedPairs
     grid, inputs = _grid(*sides, context, side_by_side and not joint)
@@ -165,7 +162,7 @@ def prepare_studies(
     record["separate_exposures"] = len(grid.exposures)
     record["outcomes"] = [columns.get(name, name) for name in grid.outcome_entry(0)["studies"]]
     if context.panel is not None:
-        files = [path for file in context.panel.files for path in Panel.paths_of(file)]
+        files = context.panel.paths
         inputs += [{"role": "panel", "name": file.name, "file": absolute(file), "sha256": None} for file in files]
     record |= {"dropped": main.attrs["dropped"], "inputs": inputs}
     return Prepared(tables, record)

@@ -5,13 +5,18 @@ import os
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
+from torchmr.gwas.panel import Panel
+from torchmr.gwas.variants import completed
 from torchmr.io.checksums import checksum
 from torchmr.io.gwas.read import has_traits, read_rows
+from torchmr.io.gwas.values import standardised
 from torchmr.io.gwas.wanted import Wanted
 from torchmr.io.notes import collecting
 from torchmr.io.studies import Study
@@ -39,8 +44,8 @@ def new_record(role: str, study: Study) -> Record:
 class Reader:
     """Reads some studies. Those that share a file share its reading, for the same `Wanted`."""
 
-    def __init__(self, studies: Sequence[Study], cache: bool, side: str = "exposure") -> None:
-        self.side, self.divided = side, dict[tuple[Any, ...], bool]()
+    def __init__(self, studies: Sequence[Study], cache: bool, panel: Panel | None, side: str = "exposure") -> None:
+        self.panel, self.side, self.divided = panel, side, dict[tuple[Any, ...], bool]()
         self.cache, self.uses = cache, Counter(study.reading for study in studies)
         self.kept: dict[tuple[Any, ...], tuple[pd.DataFrame, dict[str, Any]]] = {}
 
@@ -53,9 +58,11 @@ class Reader:
         key = study.reading, trait, wanted
         if key in self.kept:
             return self.kept[key]
-        gwas = read_rows(path, wanted, study.columns, None, trait, study.n, study.case_fraction, self.cache, self.side)
+        gwas = read_rows(replace(study, trait=trait), wanted, None, self.cache, self.side)
         found = {str(key): value for key, value in gwas.attrs.items()}
         gwas.attrs = {}
+        if "z" in gwas:
+            gwas = _with_effects(gwas, self.panel, study.file)
         found["sha256"] = found.get("sha256") or checksum(path)
         found["rows"] = gwas.groupby("trait", sort=False).indices if "trait" in gwas else {}
         if shared:
@@ -72,15 +79,12 @@ class Reader:
 
     def split(self, study: Study, record: Record, gwas: pd.DataFrame, found: dict[str, Any]) -> list[Member]:
         """A file of one trait keeps its study's name, if it has one. The traits of other files have their own."""
-        traits, scale = found["traits"], study.scale or found["scale"]
+        traits, scale = found["traits"], found["scale"]
         if study.trait is not None and traits and study.trait not in traits:
             raise ValueError(f"{study.file} has no trait {study.trait}.")
         record |= {"format": found["description"], "scale": scale, "sha256": found["sha256"]}
         if len(traits) > 1 and study.trait is None and (gwas["trait"].isna() & gwas["beta"].notna()).any():
             raise ValueError(f"{study.file} holds several traits, and some rows name none. Name it in every row.")
-        if len(gwas) and found["scale"] == "standardised" and gwas["beta"].isna().all():
-            lacking = " and ".join(name for name in ("eaf", "n") if gwas[name].isna().all()) or "eaf and n"
-            raise ValueError(f"{study.file} has only z-scores, which become effects only with a column for {lacking}.")
         if study.trait is None and len(traits) > 1:
             record["traits"] = len(traits)
         members, plain = [], gwas.drop(columns="trait") if "trait" in gwas else gwas
@@ -91,6 +95,20 @@ class Reader:
             own.attrs = {"source": name or study.file}
             members.append(Member(name, own, study, scale, [found["sha256"], trait, found["columns"].get("beta")]))
         return members
+
+
+def _with_effects(gwas: pd.DataFrame, panel: Panel | None, file: str) -> pd.DataFrame:
+    """z-scores become effects with the panel's frequencies, which are never used to orient the study's alleles."""
+    if gwas["n"].isna().all():
+        raise ValueError(f"{file} has only z-scores, which need a sample size. Give it a column, or its option n.")
+    if panel is None and gwas["beta"].isna().all():
+        raise ValueError(f"{file} has only z-scores, which need frequencies. Give it a column eaf, or a panel (--ld).")
+    beta, se, frequency = gwas["beta"].to_numpy(), gwas["se"].to_numpy(), np.full(len(gwas), np.nan)
+    if panel is not None:
+        rows = panel.locate(completed(gwas.drop(columns="trait", errors="ignore"), file, ()), strict=False)
+        frequency[rows >= 0] = panel.records(rows[rows >= 0]).frequency
+    derived, waiting = standardised(gwas["z"].to_numpy(), frequency, gwas["n"].to_numpy()), gwas["z"].notna()
+    return gwas.drop(columns="z").assign(beta=np.where(waiting, derived[0], beta), se=np.where(waiting, derived[1], se))
 
 
 @contextmanager

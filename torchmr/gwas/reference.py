@@ -8,7 +8,7 @@ import pandas as pd
 from torchmr import defaults
 from torchmr.data.options import between
 from torchmr.gwas.alleles import Policy, Records, match
-from torchmr.gwas.clump import leaders, panel_planes
+from torchmr.gwas.clump import LEAST_COPIES, leaders
 from torchmr.gwas.harmonise import Harmoniser
 from torchmr.gwas.linkage import haplotype_r
 from torchmr.gwas.panel import Panel
@@ -69,11 +69,13 @@ def find_proxies(variants: pd.DataFrame, panel: PanelSource, r2: float = 0.8, kb
     panel, least = Panel.open(panel), between("r2", r2, 0.1, 1, ends=True)
     targets, rows, correlations = list[int](), list[int](), list[float]()
     for target in sorted(set(panel.locate(completed(variants, "The table", ())).tolist()) - {-1}):
-        near = np.flatnonzero(
-            (panel.chrom == panel.chrom[target]) & (np.abs(panel.pos - panel.pos[target]) < 1000 * kb)
+        near = panel.near(target, 1000 * kb)
+        planes, copies = panel.planes(near)
+        r = np.where(
+            (near == target) | (copies < LEAST_COPIES),
+            0,
+            np.nan_to_num(haplotype_r(planes[np.searchsorted(near, target)], planes)),
         )
-        planes = panel_planes(panel, near)
-        r = np.where(near == target, 0, np.nan_to_num(haplotype_r(planes[np.searchsorted(near, target)], planes)))
         order = np.lexsort((np.abs(panel.pos[near] - panel.pos[target]), -np.round(r**2, 9)))[:MOST_PROXIES]
         order = order[r[order] ** 2 >= least - 1e-9]
         targets, rows, correlations = (
@@ -83,7 +85,7 @@ def find_proxies(variants: pd.DataFrame, panel: PanelSource, r2: float = 0.8, kb
         )
     frequencies = panel.records(np.array(rows, dtype=int)).frequency
     return (
-        panel.variants.iloc[rows]
+        panel.variants(np.array(rows))
         .assign(eaf=frequencies, target=np.array(targets, dtype=int), r=np.array(correlations, dtype=float))
         .reset_index(drop=True)
     )
@@ -105,7 +107,7 @@ class StandIns:
         table = self.harmoniser.table(aligned)
         best = table[table["dropped"].isna() & trusted].drop_duplicates("exposure")
         r, rows = self.proxies["r"].to_numpy(float)[best.index], best["exposure"].to_numpy(int)
-        target, frequency = self.panel.variants.iloc[rows].reset_index(drop=True), best["eaf_outcome"].to_numpy()
+        target, frequency = self.panel.variants(rows), best["eaf_outcome"].to_numpy()
         with_effect = best["effect_allele"].where(r > 0, best["other_allele"]).to_numpy(str)
         alleles = [f"{ours}={theirs}" for ours, theirs in zip(target["effect_allele"], with_effect, strict=True)]
         return target.assign(
@@ -121,16 +123,10 @@ class StandIns:
 def random_variants(panel: PanelSource, count: int, seed: int = 0) -> pd.DataFrame:
     """Up to `count` of the panel's variants, drawn at random. Those marked `pruned` are not in LD."""
     panel = Panel.open(panel)
-    rows = np.random.default_rng(seed).choice(len(panel.pos), min(count, len(panel.pos)), replace=False)
+    rows = np.random.default_rng(seed).choice(len(panel), min(count, len(panel)), replace=False)
     every = np.ones(len(rows), dtype=bool)
     leader = leaders(
-        panel_planes(panel, rows),
-        panel.chrom[rows],
-        panel.pos[rows],
-        every,
-        ~every,
-        BACKGROUND_R2,
-        1000 * BACKGROUND_KB,
+        panel.planes(rows)[0], panel.chrom[rows], panel.pos[rows], every, ~every, BACKGROUND_R2, 1000 * BACKGROUND_KB
     )
     order = np.argsort(rows)
-    return panel.variants.iloc[rows[order]].assign(pruned=leader[order] == order).reset_index(drop=True)
+    return panel.variants(rows[order]).assign(pruned=leader[order] == order).reset_index(drop=True)

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from torchmr.data.table import Table, TableError, canonical
+from torchmr.io.notes import caution
 from torchmr.io.tables import as_table
 
 
@@ -47,6 +48,8 @@ def read_people(
         chosen = _choose(pd.Index(bed.sid), snps, path, most_variants)
         genotypes, ids = bed.read(np.s_[:, chosen], dtype="int8", order="C"), bed.sid[chosen]
     x, y, *others = (np.append(_phenotype(table, name, missing), np.nan)[rows] for name in names[1:])
+    if missing is not None:
+        x, y = _case_control(x, exposure), _case_control(y, outcome)
     groups = others.pop() if group else None
     adjusted = np.column_stack(others) if others else None
     people = {"genotypes": genotypes, "exposure": x, "outcome": y, "covariates": adjusted, "group": groups}
@@ -91,6 +94,14 @@ def _choose(ids: pd.Index, snps: Sequence[str] | None, path: Path, most: int) ->
     if len(chosen) > most:
         raise ValueError(f"{path} has {len(chosen):,} variants, and a cohort takes {most:,}. Name them in snps=.")
     return chosen
+
+
+def _case_control(values: np.ndarray, name: str) -> np.ndarray:
+    """PLINK takes a phenotype of only 0, 1 and 2 for missing, control and case."""
+    if set(np.unique(values[~np.isnan(values)])) != {0, 1, 2}:
+        return values
+    caution(f"{name} is in PLINK's case-control coding, so its zeros are missing. If they count, pass missing=None.")
+    return np.where(values == 0, np.nan, values)
 
 
 def _phenotype(table: Table, name: str, missing: float | None) -> np.ndarray:

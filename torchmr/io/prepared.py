@@ -11,12 +11,14 @@ from typing import Any
 import pandas as pd
 
 from torchmr.data.batch import Batch
+from torchmr.data.columns import SCALES
 from torchmr.data.declarations import INSTRUMENTS, Needs, Selection
 from torchmr.data.grouped import GroupedPairs
 from torchmr.data.inputs import Inputs
 from torchmr.data.instruments import Instruments
 from torchmr.data.long_form import widened
 from torchmr.data.naming import SHORT, Columns, standard
+from torchmr.data.options import one_of
 from torchmr.data.pairs import Pairs
 from torchmr.data.summary import counted
 from torchmr.data.table import Table, canonical
@@ -58,6 +60,7 @@ class Prepared:
     settings: dict[str, Any] = field(default_factory=dict)
     given: tuple[str, ...] = ()  # the roles that the caller named, and that did not just come with the table
     columns: Columns = field(default_factory=dict)  # the tables' own columns, by their standard names
+    scales: dict[str, str] = field(default_factory=dict)  # that the caller stated, by study
 
     @property
     def instruments(self) -> pd.DataFrame:
@@ -94,7 +97,13 @@ class Prepared:
         write_table(table.rename_axis("snp").reset_index() if role.startswith(ld_role(0)) else table, file)
 
     @classmethod
-    def of(cls, source: "File | pd.DataFrame | Prepared", columns: Columns | None = None, **given: Any) -> "Prepared":
+    def of(
+        cls,
+        source: "File | pd.DataFrame | Prepared",
+        columns: Columns | None = None,
+        options: Mapping[str, Mapping[str, Any]] | None = None,
+        **given: Any,
+    ) -> "Prepared":
         """A table with whatever `prepare` wrote beside it. Tables that are `given` by role take the place of those."""
         if isinstance(source, pd.DataFrame):
             source = cls({set_role(0): source})
@@ -102,7 +111,14 @@ class Prepared:
             source = cls._load(Path(source).expanduser())
         given = {role: table for role, table in given.items() if table is not None}
         columns = {**source.columns, **(columns or {})}
-        return replace(source, tables=source.tables | given, given=(*source.given, *given), columns=columns)
+        scales = dict(source.scales)
+        for study, own in (options or {}).items():
+            if any(value for option, value in own.items() if option != "scale"):
+                raise ValueError(f"Of the options of {study}, an instrument table takes only scale.")
+            scales[study] = one_of(f"scale of {study}", own.get("scale"), *SCALES)
+        return replace(
+            source, tables=source.tables | given, given=(*source.given, *given), columns=columns, scales=scales
+        )
 
     @classmethod
     def _load(cls, path: Path) -> "Prepared":
@@ -164,6 +180,7 @@ class Prepared:
         exposures, outcomes = (self.settings.get(f"{side}s", [side]) for side in ("exposure", "outcome"))
         if kind is not Traits and len(exposures) == 1 and "beta_exposure" not in table:
             table = _renamed(table, exposures[0], "exposure")
+        table = _with_scales(table, self.scales)
         if kind is Pairs and len(exposures) == 1 and "beta_outcome" not in table and outcomes != ["outcome"]:
             frames = [_one_outcome(table, name) for name in outcomes]
             return Table(pd.concat(frames, ignore_index=True), table.source, lambda row: f"row {row + 1}")
@@ -228,6 +245,18 @@ def selection_of(settings: Mapping[str, Any], place: int) -> Selection:
     if settings["panel"] is None:
         return Selection("given", variant_set["p"])
     return Selection("separate" if settings["select"] else "exposure", variant_set["p"], settings["r2"], settings["kb"])
+
+
+def _with_scales(table: Table, scales: Mapping[str, str]) -> Table:
+    if not scales:
+        return table
+    table.require(canonical(f"beta_{study}") for study in scales if study != "outcome")
+    stated = {canonical(f"scale_{study}"): scale for study, scale in scales.items()}
+    other = Table(
+        table.frame.loc[:, [name not in stated for name in table.names]].assign(**stated), table.source, table.locate
+    )
+    other.is_standard = table.is_standard
+    return other
 
 
 def _renamed(table: Table, study: str, side: str) -> Table:

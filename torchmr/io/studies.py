@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,19 +17,22 @@ from torchmr.data.columns import SCALES
 from torchmr.data.options import between, one_of
 from torchmr.data.table import MISSING, Table, TableError
 from torchmr.io.gwas.formats import ROLES
-from torchmr.io.gwas.read import parse_region
+from torchmr.io.gwas.source import vcf_samples
+from torchmr.io.gwas.values import chromosomes
 from torchmr.io.tables import as_table
 
 log = logging.getLogger("torchmr")
 File = str | os.PathLike[str]
 Studies = File | Iterable[File] | Mapping[str, File] | pd.DataFrame
 
-SUFFIX = r"(?i)(\.(b?gz|[ct]sv|txt|parquet|pq|vcf|fastgwa|regenie|ma|sumstats|h))+$"
+OTHER_FILES = ("chain", "rsids")
+READ_OPTIONS = ("columns", "trait", "n", "case_fraction", "scale", *OTHER_FILES)
+SUFFIX = r"(?i)(\.(b?gz|xz|bz2|zst|zip|tar|tgz|xlsx?|[ct]sv|txt|parquet|pq|vcf|fastgwa|regenie|ma|sumstats|h))+$"
 SPELLINGS = {
     "file": ("file", "path", "filename"),
     "name": ("name",),
     "n": ("n", "sample_size", "samplesize"),
-    **{option: (option,) for option in ("role", "trait", "case_fraction", "region", "scale", "select")},
+    **{option: (option,) for option in ("role", "trait", "case_fraction", "region", "scale", "select", *OTHER_FILES)},
 }
 # Other roles need "column_" before them, since a manifest's own `p` or `n_case` is more likely a number.
 BARE_ROLES = ("snp", "effect_allele", "other_allele", "beta", "se", "eaf", "odds_ratio")
@@ -46,21 +49,64 @@ class Study:
     region: str | None = None  # where an exposure's instruments are selected
     scale: str | None = None
     select: str | None = None  # another GWAS in which an exposure's instruments are selected
+    chain: str | None = None
+    rsids: str | None = None
 
     def __post_init__(self) -> None:
+        for option in OTHER_FILES:
+            if (file := getattr(self, option)) is not None:
+                object.__setattr__(self, option, absolute(file))
         for role in set(self.columns) - set(ROLES):
             raise ValueError(f"There is no column role {role!r}. The roles are: {', '.join(ROLES)}.")
+        of = f" of {self.name}" if self.name else ""
         if self.n is not None:
-            between(f"n of {self.name}", self.n, 1, np.inf)
+            between(f"n{of}", self.n, 1, np.inf)
         if self.case_fraction is not None:
-            between(f"case_fraction of {self.name}", self.case_fraction, 0, 1)
-        one_of(f"scale of {self.name}", self.scale, None, *SCALES)
+            between(f"case_fraction{of}", self.case_fraction, 0, 1)
+        one_of(f"scale{of}", self.scale, None, *SCALES)
         parse_region(self.region)
 
     @property
     def reading(self) -> tuple[Any, ...]:
         """What studies have in common if one reading of a file serves them all."""
-        return self.file, tuple(sorted(self.columns.items())), self.n, self.case_fraction
+        return (
+            self.file,
+            tuple(sorted(self.columns.items())),
+            self.n,
+            self.case_fraction,
+            self.scale,
+            self.chain,
+            self.rsids,
+        )
+
+    @property
+    def files(self) -> list[str]:
+        return [file for file in (self.file, self.select, self.chain, self.rsids) if file]
+
+    def with_defaults(self, options: Mapping[str, Any]) -> "Study":
+        """With these reading options, wherever it has none of its own."""
+        for option in set(options) - set(READ_OPTIONS):
+            raise ValueError(f"A study's options are {', '.join(READ_OPTIONS)}, not {option}.")
+        lacking = {option: value for option, value in options.items() if getattr(self, option) is None}
+        return replace(self, **lacking, columns={**options.get("columns", {}), **self.columns})
+
+
+def parse_region(region: str | None) -> tuple[str, int, int] | None:
+    if region is None:
+        return None
+    parts = re.fullmatch(r"(\w+):(\d+)-(\d+)", re.sub(r"[\s,]", "", region))
+    if not parts or int(parts[2]) > int(parts[3]):
+        raise ValueError(f"A region is CHR:FROM-TO, such as 1:55000000-56000000, not {region!r}.")
+    return chromosomes(pd.Series([parts[1]]))[0], int(parts[2]), int(parts[3])
+
+
+def by_sample(studies: Sequence[Study]) -> list[Study]:
+    """A VCF of several samples as a study for each, under the sample's name."""
+    found: list[Study] = []
+    for study in studies:
+        samples = vcf_samples(Path(study.file)) if study.trait is None and ".vcf" in study.file.lower() else []
+        found += [replace(study, name=name, trait=name) for name in samples] if len(samples) > 1 else [study]
+    return found
 
 
 def gather(
@@ -69,8 +115,12 @@ def gather(
     manifest: File | pd.DataFrame | None,
     columns: Mapping[str, Any],
     region: str | None = None,
+    options: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> tuple[list[Study], list[Study]]:
-    """The exposures and the outcomes. `columns` and `region` apply to every file that does not name its own."""
+    """The exposures and the outcomes.
+
+    `columns` and `region` apply to every file that does not name its own, and `options` to those of a name or a side.
+    """
     sides = {"exposure": list(_listed(exposures)), "outcome": list(_listed(outcomes))}
     if manifest is not None:
         table = as_table(manifest, sum(SPELLINGS.values(), ()))
@@ -83,10 +133,15 @@ def gather(
                 raise table.error("role", row, "is not exposure, outcome or both.")
             for side in sides if role == "both" else [role]:
                 sides[side].append(study)
-    first, second = (
-        [replace(study, columns={**columns, **study.columns}) for study in _named(studies, side)]
-        for side, studies in sides.items()
-    )
+    options, sides = options or {}, {side: _named(studies, side) for side, studies in sides.items()}
+    for name in set(options) - {*sides, *(study.name for studies in sides.values() for study in studies)}:
+        raise ValueError(f"There are options for {name}, which is not exposure, outcome or a study's name.")
+
+    def settled(study: Study, side: str) -> Study:
+        own = study.with_defaults(options.get(study.name, {})).with_defaults(options.get(side, {}))
+        return own.with_defaults({"columns": columns})
+
+    first, second = (_named(by_sample([settled(each, side) for each in own]), side) for side, own in sides.items())
     return [replace(study, region=study.region or region) for study in first], second
 
 
@@ -150,15 +205,19 @@ def _manifest(table: Table, base: Path) -> Iterator[tuple[int, Study]]:
             }
             if "scale" in own:
                 own["scale"] = own["scale"].lower().replace(" ", "_")
-            if "select" in own:
-                own["select"] = absolute(base / os.path.expanduser(own["select"]))
-            yield row, Study(**own, columns={role: names[row] for role, names in overrides.items() if names[row]})
+            for option in {"select", *OTHER_FILES} & set(own):
+                own[option] = absolute(base / os.path.expanduser(own[option]))
+            try:
+                study = Study(**own, columns={role: names[row] for role, names in overrides.items() if names[row]})
+            except ValueError as error:
+                raise TableError(f"{table.source}, {table.locate(row)}: {error}") from None
+            yield row, study
 
 
 def _named(studies: list[Study], side: str) -> list[Study]:
     """A study without a name takes its file's, with the folders if that is needed to tell them apart."""
     if not studies:
-        raise ValueError(f"A scan needs one or more {side}s, or an instrument table.")
+        raise TableError(f"A scan needs one or more {side}s, or an instrument table.")
     files = [study.file for study in studies if not study.name]
     parent = os.path.commonpath([os.path.dirname(file) for file in files] or ["."])
     short = {file: re.sub(SUFFIX, "", os.path.basename(file)) for file in files}

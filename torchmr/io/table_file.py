@@ -5,6 +5,7 @@ import io
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,7 @@ PARQUET = (".parquet", ".pq")
 SEPARATORS = (",", "\t", ";", "|", " ")
 HEADER_WITHIN = 1_000  # lines
 LONGEST_LINE = 100_000  # characters
+CHUNK = 1 << 24  # bytes
 FILLER = "".join(SEPARATORS) + '"`\r\n'  # a row of only these is empty
 
 
@@ -47,8 +49,8 @@ def read_file(path: Path, expected: Collection[str]) -> tuple[pd.DataFrame, str,
 @contextmanager
 def explained(path: Path) -> Iterator[None]:
     """Turn whatever goes wrong in reading a file into an error that names it and the cause."""
-    if not path.is_file():
-        raise FileNotFoundError(f"{path} is a folder, not a table." if path.is_dir() else f"There is no file {path}.")
+    if not (path.is_file() or path.is_dir()):
+        raise FileNotFoundError(f"There is no file {path}.")
     if path.suffix.lower() in (".rds", ".rdata"):
         raise TableError(f"{path} is not a text, Parquet or Excel file. Save the table as CSV.")
     try:
@@ -73,6 +75,31 @@ def lines(path: Path) -> Iterator[str]:
             if len(line) > LONGEST_LINE:
                 raise TableError(f"{path}, line {number}: the line is longer than {LONGEST_LINE:,} characters.")
             yield line
+
+
+def chunks(path: Path, skip: int, size: int) -> Iterator[bytes]:
+    """Whole lines after the first `skip`. The next chunk is decompressed while this one is parsed."""
+    with open_bytes(path) as stream, ThreadPoolExecutor(1) as pool:
+        rest, coming = b"", pool.submit(stream.read, size)
+        while block := coming.result():
+            coming = pool.submit(stream.read, size)
+            end = max(block.rfind(b"\n"), block.rfind(b"\r", -LONGEST_LINE, -1)) + 1
+            if len(block) < size and not coming.result() and len(block) - end <= LONGEST_LINE:
+                end = len(block)  # the last line need not end with a newline
+            if len(block) - end + (len(rest) if end == 0 else 0) > LONGEST_LINE:
+                raise TableError(f"{path} has a line longer than {LONGEST_LINE:,} characters.")
+            chunk, rest = (b"".join([rest, memoryview(block)[:end]]), block[end:]) if end else (b"", rest + block)
+            if skip:
+                found = (
+                    chunk.splitlines(keepends=True)
+                    if len(chunk) < 1 << 22 or b"\n" not in chunk[:LONGEST_LINE]
+                    else chunk.split(b"\n", skip)
+                )
+                chunk, skip = b"".join(found[skip:]), max(0, skip - len(found))
+            if chunk and not chunk.isspace():
+                yield chunk
+        if rest.strip() and not skip:
+            yield rest
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -177,6 +204,18 @@ def parse_rows(
         blank = pc.or_(blank, pc.and_(again, pc.ends_with(table.column(0), table.column_names[0])))
     table = table.filter(pc.invert(blank)) if pc.any(blank).as_py() else table
     return table if taken is None else table.select(taken)
+
+
+def plink_rows(path: Path, usual: list[str]) -> Iterator[pa.Table]:
+    """The rows of a PLINK text file. Its last leading line with a # names its columns, if there is one."""
+    leading = list(itertools.takewhile(lambda line: line.startswith("#"), lines(path)))
+    names = leading[-1][1:].split() if leading else usual
+    for chunk in chunks(path, len(leading), CHUNK):
+        # PLINK splits at any white space. Only where every cell ends at a tab may one hold a space.
+        rows = chunk.count(b"\n") + (not chunk.endswith(b"\n"))
+        tabbed = chunk.count(b"\t") == rows * (len(names) - 1) and (bool(leading) or b" " not in chunk)
+        header = Header(len(leading), "\t" if tabbed else " ", names)
+        yield parse_rows(path, header, names, chunk if tabbed else chunk.replace(b"\t", b" "))
 
 
 def _check_quotes(path: Path, header: Header, table: pa.Table) -> None:

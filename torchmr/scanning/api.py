@@ -62,6 +62,7 @@ def scan(
     region: str | None = None,
     proxy_r2: float | None = None,
     columns: Mapping[str, str | None] | None = None,
+    options: Mapping[str, Mapping[str, Any]] | None = None,
     background: int | File | pd.DataFrame | None = None,
     proportion: Mapping[str, float] | None = None,
     traits: Sequence[str] | None = None,
@@ -93,6 +94,8 @@ def scan(
         exposures' files must hold instruments that are already chosen.
     select, region, proxy_r2
         As for `prepare`, for every exposure. A manifest can give each its own `select` and `region`.
+    options
+        As for `prepare`, by a study's name, or under "exposure" or "outcome" for all of that side.
     instruments
         Instead of GWAS files, one instrument table, or what `prepare` gives.
     methods
@@ -129,7 +132,7 @@ def scan(
         if ld_matrix is not None or traits or not isinstance(background, int | None):
             raise ValueError("GWAS files take no ld_matrix, traits or background table. Those go with instruments.")
         first = as_methods(usual_methods(None, **related) if methods is None else methods)
-        sides = gather(exposures, outcomes, manifest, columns or {}, region)
+        sides = gather(exposures, outcomes, manifest, columns or {}, region, options)
         choices |= {"background": 0 if noise_corr is not None else background, "seed": seed}
         choices["select"] = [asdict(study) for study in selection_studies(select, columns or {})]
         relations, source = _file_settings(first and first + second, sides, ld, related, choices)
@@ -139,7 +142,7 @@ def scan(
         for_files = (exposures, outcomes, manifest, ld, select, region)
         if tuple(choices.values()) != usual or isinstance(background, int) or any(v is not None for v in for_files):
             raise ValueError("An instrument table is fitted as it is, without GWAS files, a panel or their options.")
-        prepared = Prepared.of(instruments, columns, background=background, ld_matrix=ld_matrix)
+        prepared = Prepared.of(instruments, columns, options, background=background, ld_matrix=ld_matrix)
         prepared, first, relations = plan_table(prepared, methods, second, scan=True, **related)
         analysis = Analysis(described(first), described(second), *limits, relations, described_source(prepared))
         planner = TablePlanner(analysis, prepared)

@@ -48,11 +48,16 @@ def described_source(prepared: Prepared) -> dict[str, Any]:
             source[role] = {"dataframe": digest.hexdigest()}
         else:
             source[role] = absolute(table)
-    return source | {"preparation": prepared.settings, "given": list(prepared.given), "columns": prepared.columns}
+    return source | {
+        "preparation": prepared.settings,
+        "given": list(prepared.given),
+        "columns": prepared.columns,
+        "scales": prepared.scales,
+    }
 
 
 def _tables(source: dict[str, Any]) -> dict[str, Any]:
-    return {role: table for role, table in source.items() if role not in ("preparation", "given", "columns")}
+    return {role: table for role, table in source.items() if role not in ("preparation", "given", "columns", "scales")}
 
 
 class Parsed(NamedTuple):
@@ -69,7 +74,9 @@ class TablePlanner:
         self.analysis, self.given = analysis, _tables(analysis.source)
         if prepared is None and all(isinstance(table, str) for table in self.given.values()):
             source = analysis.source
-            prepared = Prepared(self.given, source["preparation"], tuple(source["given"]), source["columns"])
+            prepared = Prepared(
+                self.given, source["preparation"], tuple(source["given"]), source["columns"], source["scales"]
+            )
         self.prepared = prepared
 
     def files(self) -> list[str]:

@@ -52,7 +52,7 @@ class FilePlanner:
 
     def fixed_files(self) -> list[str]:
         panel = Panel.paths_of(self.given["panel"]) if self.given["panel"] else []
-        return [*map(str, panel), *(study["file"] for study in self.given["select"])]
+        return [*map(str, panel), *_files([Study(**study) for study in self.given["select"]])]
 
     def files(self) -> list[str]:
         own = (file for units in self.units.values() for unit in units for file in _files(unit))
@@ -153,7 +153,7 @@ def _gave_results(run: Run, token: str, side: str) -> bool:
 
 
 def _files(unit: Unit) -> list[str]:
-    return [file for study in unit for file in (study.file, study.select) if file]
+    return [file for study in unit for file in study.files]
 
 
 def _specified(unit: Unit) -> list[dict[str, Any]]:

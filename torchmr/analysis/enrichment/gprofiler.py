@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 
 from torchmr import __version__
+from torchmr.data.summary import printable
 
 ADDRESS = "https://biit.cs.ut.ee/gprofiler"
 LARGEST_ANSWER = 200_000_000  # bytes
@@ -66,6 +67,9 @@ class GProfiler:
                 return [
                     {field: row[field] for field in fields} for row in json.loads(answer.read(LARGEST_ANSWER))["result"]
                 ]
+        except urllib.error.HTTPError as error:
+            with error:  # its text says what was wrong with the query
+                problem = f"failed: {error}: {printable(error.read(500).decode(errors='replace'))}"
         except (OSError, http.client.HTTPException) as error:
             problem = f"failed: {error}"
         except (ValueError, KeyError, TypeError) as error:

@@ -6,12 +6,11 @@ import pandas as pd
 from torchmr.data.odds import look_like_odds
 from torchmr.data.table import Table, TableError, canonical
 from torchmr.data.vocabulary import divides, is_unknown, names_context, names_genes, question, verdict
+from torchmr.io.gwas.contradictions import check_numbers
 from torchmr.io.gwas.formats import PLAIN
 from torchmr.io.gwas.layout import Layout
 from torchmr.io.gwas.values import Cells, disagreeing, standard_table
 
-LEAST_DISAGREEING = 10
-MOST_ROUNDED_AWAY = 0.02
 ROWS_OF_A_WINDOW = 200  # a gene with this many rows may be a cis window, and no annotation
 
 
@@ -28,9 +27,8 @@ def learn_habits(table: Table, layout: Layout) -> None:
     if not {"p", "neg_log10_p", "ln_p"} & set(columns):
         layout.notes.append("there is no p-value column, so p comes from the effects.")
     _settle_effect(table, layout)
-    gwas = standard_table(table, layout)
-    _check_rounding(table, layout)
-    _check_p(table.source, gwas, layout)
+    gwas = check_numbers(table, layout)
+    _check_other_effect_alleles(table, gwas, layout)
     _settle_scale(gwas, layout)
     _settle_traits(table, gwas, layout)
 
@@ -44,6 +42,8 @@ def _settle_effect(table: Table, layout: Layout) -> None:
         layout.scale = "standardised"
     elif layout.format.odds_if_controls and "beta" not in layout.given and (cells.numbers("n_control") > 0).any():
         columns["odds_ratio"], layout.scale = columns.pop("beta"), "log_odds"
+    elif layout.format.odds_if_controls and "n_case" in columns and not (cells.numbers("n_control") > 0).any():
+        columns.setdefault("n", columns.pop("n_case"))  # a quantitative trait's people are all listed as cases
     elif (beta > 0).any() and not (beta <= 0).any() and "beta" not in layout.given:
         as_odds = {("odds_ratio" if role == "beta" else role): name for role, name in columns.items()}
         wrong = [_share_disagreeing(table, layout, each) for each in (columns, as_odds)]
@@ -58,37 +58,18 @@ def _settle_effect(table: Table, layout: Layout) -> None:
 
 
 def _share_disagreeing(table: Table, layout: Layout, columns: dict[str, str]) -> float:
-    return float(disagreeing(standard_table(table, Layout(layout.format, columns, None))).mean())
+    return float(disagreeing(standard_table(table, Layout(layout.format, columns, None), judged=False)).mean())
 
 
-def _check_rounding(table: Table, layout: Layout) -> None:
-    """A standard error cannot come from the p-value of an effect that was rounded to nothing."""
-    cells = Cells(table, layout)
-    if any(np.isfinite(cells.numbers(role)).any() for role in ("se", "ci_low")):
-        return
-    lost = ((cells.numbers("beta") == 0) | (cells.numbers("odds_ratio") == 1)) & (cells.neg_log10_p() > 0.005)
-    if lost.mean() > MOST_ROUNDED_AWAY:
-        raise TableError(
-            f"{table.source} has no standard errors, and {lost.sum():,} of its first {len(lost):,} effects are rounded "
-            "to no effect, so that none can be derived. Leaving them out would bias the estimate. Use a file with "
-            "more digits, standard errors or intervals."
-        )
-
-
-def _check_p(source: str, gwas: pd.DataFrame, layout: Layout) -> None:
-    wrong = disagreeing(gwas)
-    telling = (gwas["neg_log10_p"] > 2) | ((gwas["beta"] / gwas["se"]).abs() > 2.6)
-    if wrong[telling].sum() > max(LEAST_DISAGREEING, telling.sum() / 2):
-        raise TableError(
-            f"{source}: p disagrees with beta/se in most rows where either is significant, such as "
-            f"{gwas['snp'][wrong & telling].iloc[0]}. Check the columns and the standard error's scale. To work "
-            "from the p-values, use columns={'se': None} (--column se=); for the reverse, name p."
-        )
-    if wrong.any():
-        layout.notes.append(
-            f"p disagrees with beta/se in {wrong.sum():,} of the first {len(gwas):,} rows, such as "
-            f"{gwas['snp'][wrong].iloc[0]}. Check the columns and the scale of the standard error."
-        )
+def _check_other_effect_alleles(table: Table, gwas: pd.DataFrame, layout: Layout) -> None:
+    """A program's output that was given an effect allele of its own is no longer in that program's layout."""
+    for column in layout.rival_alleles:
+        theirs = table.texts(canonical(column)).str.upper().replace("TRUE", "T").astype("string")
+        if (theirs[gwas.index] != gwas["effect_allele"]).fillna(False).mean() > 0.05:
+            raise TableError(
+                f"{table.source} looks like {layout.format.name}, but its column {column} names another effect allele "
+                "than that layout has. Say which the effects are for, with --column effect_allele=NAME."
+            )
 
 
 def _settle_scale(gwas: pd.DataFrame, layout: Layout) -> None:

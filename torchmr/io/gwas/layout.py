@@ -8,9 +8,10 @@ from fnmatch import fnmatchcase
 
 from torchmr.data.table import TableError
 from torchmr.data.vocabulary import is_unknown, names_genes, names_traits, plain
-from torchmr.io.gwas.formats import FORMATS, PLAIN, ROLES, TWO_SAMPLE, USUAL, VCF, VCF_FIELDS, Format
+from torchmr.io.gwas.formats import FORMATS, HARMONISED, PLAIN, ROLES, TWO_SAMPLE, USUAL, VCF, VCF_FIELDS, Format
 
 KNOWN = {name for names in USUAL.values() for name in names.split()} | {"a1", "a2", "ref", "alt", "allele1", "allele2"}
+OF_THE_EFFECT = ("odds_ratio", "se", "ci_low", "ci_high", "z", "p", "neg_log10_p", "ln_p")
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Layout:
     groupings: list[str] = field(default_factory=list)  # other columns that may tell traits apart
     certain_groupings: list[str] = field(default_factory=list)  # those of them that do, wherever they differ
     case_share: float | None = None
+    rival_alleles: list[str] = field(default_factory=list)  # unused columns whose names also mean the effect allele
 
     @property
     def trait_columns(self) -> list[str]:
@@ -66,6 +68,9 @@ def detect(
     suffix = plain(given.get("beta")).removeprefix("beta")
     if suffix.startswith("_") and f"se{suffix}" in spelled:
         choices = {role: _with_suffix(role, options, found.suffix, suffix) for role, options in choices.items()}
+    prefix = plain(given.get("beta")).removesuffix("beta")
+    if prefix.endswith("_") and (find(f"{prefix}se") or find(f"{prefix}sebeta")):
+        choices = {role: _with_prefix(role, options, prefix) for role, options in choices.items()}
     columns = {
         role: name for role, options in choices.items() if (name := next(filter(None, map(find, options)), None))
     }
@@ -107,17 +112,26 @@ def detect(
     counts = [float(n) for name in names for n in re.findall(r"(?i)^FRQ_[AU]_(\d+)$", name)]
     scale = "log_odds" if found.name == "SAIGE" and "n_case" in columns else found.scale
     n = sum(counts) if 0 < len(counts) <= 2 else None
-    return Layout(
-        found, columns, scale, n, given=tuple(named), groupings=[*certain, *doubtful], certain_groupings=certain
-    )
+    layout = Layout(found, columns, scale, n, given=tuple(named), groupings=[*certain, *doubtful])
+    layout.certain_groupings = certain
+    if "effect_allele" not in given and found not in (HARMONISED, VCF, *TWO_SAMPLE.values()):
+        rivals = filter(None, map(find, USUAL["effect_allele"].split()))
+        layout.rival_alleles = [name for name in rivals if name not in columns.values()]
+    return layout
 
 
 def _with_suffix(role: str, options: list[str], usual: str, suffix: str) -> list[str]:
     """Naming beta_AFR brings its own error, p-value and frequency, and never another group's."""
     own = [name.removesuffix(usual) + suffix for name in options if name]
-    if role in ("odds_ratio", "se", "ci_low", "ci_high", "z", "p", "neg_log10_p", "ln_p"):
+    if role in OF_THE_EFFECT:
         return own
     return own + [name for name in options if not (usual and name.endswith(usual))]
+
+
+def _with_prefix(role: str, options: list[str], prefix: str) -> list[str]:
+    """Naming one study of a meta-analysis, as in FINNGEN_beta, does likewise."""
+    own = [prefix + name for name in [*USUAL.get(role, "").split(), *(["af_alt"] if role == "eaf" else [])]]
+    return own if role in OF_THE_EFFECT else own + options
 
 
 def _check(columns: Mapping[str, str], found: Format, names: Sequence[str], source: str) -> None:

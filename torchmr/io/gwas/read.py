@@ -1,8 +1,8 @@
 """`read_gwas`."""
 
 import logging
-import re
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,16 @@ import pandas as pd
 
 from torchmr.data.options import between, one_of
 from torchmr.data.vocabulary import names_genes
+from torchmr.io.cache_folder import cache_entry
 from torchmr.io.checksums import checksum
 from torchmr.io.gwas import cache as stored
+from torchmr.io.gwas.builds import converter
 from torchmr.io.gwas.formats import TWO_SAMPLE
 from torchmr.io.gwas.source import Source, read_header
-from torchmr.io.gwas.values import chromosomes
+from torchmr.io.gwas.values import OCCASIONAL
 from torchmr.io.gwas.wanted import Wanted
 from torchmr.io.notes import caution
+from torchmr.io.studies import Study, parse_region
 from torchmr.io.table_file import explained
 
 log = logging.getLogger("torchmr")
@@ -34,13 +37,16 @@ def read_gwas(
     trait: str | None = None,
     n: float | None = None,
     case_fraction: float | None = None,
+    scale: str | None = None,
+    chain: str | PathLike[str] | None = None,
+    rsids: str | PathLike[str] | None = None,
     cache: bool = False,
     side: str = "exposure",
 ) -> pd.DataFrame:
     """Read summary statistics as `snp, chrom, pos, effect_allele, other_allele, beta, se, eaf, neg_log10_p, n`.
 
-    Rows that cannot be used are kept, with missing values. `attrs` holds the `format`, the `columns` taken and the
-    effects' `scale`. docs/gwas-files.md lists the formats and conversions.
+    Rows that cannot be used are kept, with missing values and any reason in `dropped`. `attrs` holds the `format`,
+    the `columns` taken and the effects' `scale`. docs/gwas-files.md lists the formats and conversions.
 
     Parameters
     ----------
@@ -55,6 +61,11 @@ def read_gwas(
         The sample size, for rows without one.
     case_fraction : optional
         Turn a linear model's effects on a 0/1 trait into approximate log odds.
+    scale : "log_odds", "linear" or "standardised", optional
+        The scale of the file's effects, in place of what the file shows.
+    chain, rsids : optional
+        For a file in another genome build than the panel: a chain file that lifts it, or a table that gives its
+        positions rsIDs. `positions` and `region` are then those after lifting.
     cache : bool
         Keep a Parquet copy in the user's cache folder, which makes later look-ups quick.
     side : "exposure" or "outcome"
@@ -66,54 +77,54 @@ def read_gwas(
         None if positions is None else list(positions),
     )
     one_of("side", side, "exposure", "outcome")
-    gwas = read_rows(Path(path).expanduser(), wanted, columns, region, trait, n, case_fraction, cache, side)
+    options: dict[str, Any] = {"n": n, "case_fraction": case_fraction, "scale": scale, "chain": chain, "rsids": rsids}
+    study = Study("", os.path.expanduser(path), dict(columns or {}), trait, **options)
+    gwas = read_rows(study, wanted, region, cache, side)
     log.info("%s: %s", path, gwas.attrs.pop("description"))
     gwas.attrs = {key: value for key, value in gwas.attrs.items() if key not in ("sha256", "traits")}
     return gwas
 
 
 def read_rows(
-    path: Path,
-    wanted: Wanted,
-    columns: Mapping[str, str | None] | None = None,
-    region: str | None = None,
-    trait: str | None = None,
-    n: float | None = None,
-    case_fraction: float | None = None,
-    cache: bool = False,
-    side: str = "exposure",
+    study: Study, wanted: Wanted, region: str | None = None, cache: bool = False, side: str = "exposure"
 ) -> pd.DataFrame:
     """`attrs` also has a `description` of the columns, the `traits` read and, with the cache, the `sha256`."""
-    given = dict(columns or {})
-    size = None if n is None else between("n", n, 1, float("inf"))
-    window = parse_region(region)
+    path, window = Path(study.file), parse_region(region)
 
-    def opened() -> tuple[Source, dict[str, Any]]:
-        source = Source(path, given, trait, side)
+    def opened(wanted: Wanted) -> tuple[Source, Iterator[pd.DataFrame], dict[str, Any]]:
+        source = Source(path, study.columns, study.trait, side)
         layout = source.layout
-        layout.n = size or layout.n
+        layout.n = study.n or layout.n
         about = {"format": layout.format.name, "columns": layout.columns, "scale": layout.scale}
-        return source, about | {"description": str(layout), "notes": layout.notes}
+        parts = source.read(wanted, converter(study.chain, study.rsids))
+        return source, parts, about | {"description": str(layout), "notes": layout.notes}
 
-    if cache and path.is_file():
-        copy = stored.cache_file(path, [given, trait, size, side if has_sides(path, given) else None])
+    if cache and path.exists():
+        options = [study.columns, study.trait, study.n, side if has_sides(path, study.columns) else None]
+        sources = [Path(file) for file in (study.file, study.chain, study.rsids) if file]
+        copy = cache_entry(sources, options, stored.LAYOUT, ".parquet")
         if not copy.exists():
-            source, about = opened()
-            stored.write(copy, source.read(Wanted()), about | {"sha256": checksum(path)})
+            _, parts, about = opened(Wanted())
+            stored.write(copy, parts, about | {"sha256": checksum(path)})
         found, about = stored.read(copy, wanted, path)
-        parts = [narrowed(found, window)]
+        gwas = narrowed(found, window).reset_index(drop=True)
     else:
-        source, about = opened()
-        parts = [narrowed(part, window) for part in source.read(wanted)]
+        source, parts, about = opened(wanted)
+        gwas = pd.concat([narrowed(part, window) for part in parts], ignore_index=True)
         about["traits"] = list(source.traits)
-    gwas = pd.concat(parts, ignore_index=True)
+    gwas = gwas.drop(columns=[name for name in OCCASIONAL if gwas[name].isna().all()])
     for note in about.pop("notes"):
         caution(f"{path}: {note}")
-    if case_fraction is not None:
-        if about["scale"] in ("log_odds", "standardised"):
-            raise ValueError(f"case_fraction is for a linear model of a 0/1 trait, but {path} is {about['scale']}.")
-        gwas[["beta", "se"]] /= between("case_fraction", case_fraction, 0, 1) * (1 - case_fraction)
+    if study.case_fraction is not None:
+        if about["scale"] in ("log_odds", "standardised") and study.scale != "linear":
+            raise ValueError(
+                f"case_fraction is for a linear model of a 0/1 trait, but {path} is {about['scale']}. If it is linear, "
+                "say so with its option scale."
+            )
+        gwas[["beta", "se"]] /= study.case_fraction * (1 - study.case_fraction)
         about["scale"] = "log_odds"
+    elif study.scale is not None:
+        about["scale"] = study.scale
     gwas.attrs = about | {"source": str(path)}
     return gwas
 
@@ -133,15 +144,6 @@ def has_traits(path: Path, columns: Mapping[str, str | None], side: str = "expos
         return "trait" in layout.columns
     except (ValueError, OSError):
         return False
-
-
-def parse_region(region: str | None) -> tuple[str, int, int] | None:
-    if region is None:
-        return None
-    parts = re.fullmatch(r"(\w+):(\d+)-(\d+)", re.sub(r"[\s,]", "", region))
-    if not parts or int(parts[2]) > int(parts[3]):
-        raise ValueError(f"A region is CHR:FROM-TO, such as 1:55000000-56000000, not {region!r}.")
-    return chromosomes(pd.Series([parts[1]]))[0], int(parts[2]), int(parts[3])
 
 
 def narrowed(part: pd.DataFrame, window: tuple[str, int, int] | None) -> pd.DataFrame:

@@ -1,8 +1,8 @@
 """A GWAS file as a stream of parts, of which only the wanted rows are converted."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +14,16 @@ import pyarrow.parquet as pq
 
 from torchmr.data.table import Table, TableError
 from torchmr.io import table_file
-from torchmr.io.containers import open_bytes
 from torchmr.io.gwas import vcf
+from torchmr.io.gwas.contradictions import check_numbers
 from torchmr.io.gwas.formats import HARMONISED, VCF
 from torchmr.io.gwas.habits import learn_habits
 from torchmr.io.gwas.layout import KNOWN, Layout, detect
-from torchmr.io.gwas.values import Cells, standard_table
+from torchmr.io.gwas.values import Cells, lists_ids, standard_table
 from torchmr.io.gwas.wanted import Wanted
 
-CHUNK = 1 << 24  # bytes
 SAMPLE = 20_000  # rows from which the file's habits are judged
+SPREAD = 40_000  # at most this many, from all over the file, show whether it keeps to them
 
 
 def read_header(path: Path, columns: Mapping[str, str | None], side: str) -> tuple[Any, list[str], Layout]:
@@ -34,6 +34,16 @@ def read_header(path: Path, columns: Mapping[str, str | None], side: str) -> tup
         header = table_file.find_header(path, KNOWN | {name.lower() for name in columns.values() if name})
         names = table_file.row_names(path, header)
     return header, names, detect(names, str(path), columns, side)
+
+
+def vcf_samples(path: Path) -> list[str]:
+    """A file that cannot be read has none, and says why when it is read."""
+    try:
+        with table_file.explained(path):
+            _, names, layout = read_header(path, {}, "exposure")
+    except (ValueError, OSError):
+        return []
+    return vcf.samples_of(names) if layout.format is VCF else []
 
 
 class Source:
@@ -56,7 +66,7 @@ class Source:
                 self.layout = detect(self.names, str(path), columns, side, without=HARMONISED)
                 first = self._first_rows()
             learn_habits(first, self.layout)
-            self.layout.groupings = []
+            self.layout.groupings, self.layout.rival_alleles = [], []
         if trait is not None and "trait" not in self.layout.columns:
             raise TableError(f"{path} has no trait {trait}, nor a column of traits. Name that as the role trait.")
         self.trait = trait
@@ -67,11 +77,16 @@ class Source:
             raise TableError(f"{self.path} has a header but no rows.")
         return self._table(first[:SAMPLE], np.arange(SAMPLE))
 
-    def read(self, wanted: Wanted) -> Iterator[pd.DataFrame]:
+    def read(
+        self, wanted: Wanted, convert: Callable[[pd.DataFrame], pd.DataFrame] | None = None
+    ) -> Iterator[pd.DataFrame]:
+        """`convert` changes ids or positions, and the wanted ones are those that it gives."""
+        spread = _Spread()
         start = own_start = kept = 0  # rows so far: of the file, of the trait if there is one, and wanted
         with table_file.explained(self.path):
-            for part in self._parts(CHUNK):
-                rows, own = self._possible(part, wanted), self._of_trait(part)
+            for part in self._parts(table_file.CHUNK):
+                rows, own = self._possible(part, wanted, convert is None), self._of_trait(part)
+                spread.add(part, start)
                 if own is None:
                     if own_start < wanted.first:
                         rows = np.union1d(rows, np.arange(len(part))[: wanted.first - own_start])
@@ -82,10 +97,12 @@ class Source:
                 if len(rows) or not start:
                     chosen = part if len(rows) == len(part) else part.take(rows)
                     gwas = standard_table(self._table(chosen, start + rows), self.layout)
-                    yield (gwas := wanted.select(gwas, numbers[gwas.index]))
+                    yield (gwas := wanted.select(convert(gwas) if convert else gwas, numbers[gwas.index]))
                     kept += len(gwas)
                     wanted.check_count(kept, self.path)
                 start, own_start = start + len(part), own_start + len(part if own is None else own)
+            if start > SAMPLE:
+                check_numbers(self._table(pa.concat_tables(spread.parts), spread.rows), self.layout)
         if self.trait is not None and not self.traits:
             raise TableError(f"{self.path} has no trait {self.trait}.")
 
@@ -110,42 +127,17 @@ class Source:
         return Table(frame, str(self.path), lambda row: f"row {rows[row] + 1}")
 
     def _parts(self, size: int) -> Iterator[pa.Table]:
-        taken = list(dict.fromkeys([*self.layout.columns.values(), *self.layout.groupings]))
+        taken = list(dict.fromkeys([*self.layout.columns.values(), *self.layout.groupings, *self.layout.rival_alleles]))
+        read = None if self.layout.sample else taken
         if self.parquet:
-            yield from (pa.table(batch) for batch in pq.ParquetFile(self.path).iter_batches(size // 64, columns=taken))
-            return
-        for chunk in self._chunks(size):
-            part = table_file.parse_rows(
-                self.path, self.header, self.names, chunk, None if self.layout.sample else taken
-            )
-            if len(part):
-                yield vcf.spread(part, self.layout.sample).select(taken) if self.layout.sample else part
+            parts = map(pa.table, pq.ParquetFile(self.path).iter_batches(size // 64, columns=read))
+        else:
+            parse = functools.partial(table_file.parse_rows, self.path, self.header, self.names, taken=read)
+            parts = map(parse, table_file.chunks(self.path, self.header.line, size))
+        for part in filter(len, parts):
+            yield vcf.spread(part, self.layout.sample).select(taken) if self.layout.sample else part
 
-    def _chunks(self, size: int) -> Iterator[bytes]:
-        """Whole lines after the header. The next chunk is decompressed while this one is parsed."""
-        with open_bytes(self.path) as stream, ThreadPoolExecutor(1) as pool:
-            rest, skip, coming = b"", self.header.line, pool.submit(stream.read, size)
-            while block := coming.result():
-                coming = pool.submit(stream.read, size)
-                end = max(block.rfind(b"\n"), block.rfind(b"\r", -table_file.LONGEST_LINE, -1)) + 1
-                if len(block) < size and not coming.result() and len(block) - end <= table_file.LONGEST_LINE:
-                    end = len(block)  # the last line need not end with a newline
-                if len(block) - end + (len(rest) if end == 0 else 0) > table_file.LONGEST_LINE:
-                    raise TableError(f"{self.path} has a line longer than {table_file.LONGEST_LINE:,} characters.")
-                chunk, rest = (b"".join([rest, memoryview(block)[:end]]), block[end:]) if end else (b"", rest + block)
-                if skip:
-                    found = (
-                        chunk.splitlines(keepends=True)
-                        if len(chunk) < 1 << 22 or b"\n" not in chunk[: table_file.LONGEST_LINE]
-                        else chunk.split(b"\n", skip)
-                    )
-                    chunk, skip = b"".join(found[skip:]), max(0, skip - len(found))
-                if chunk and not chunk.isspace():
-                    yield chunk
-            if rest.strip() and not skip:
-                yield rest
-
-    def _possible(self, part: pa.Table, wanted: Wanted) -> np.ndarray:
+    def _possible(self, part: pa.Table, wanted: Wanted, by_name: bool) -> np.ndarray:
         """The rows that could be wanted, judged from one or two raw columns. Any doubt keeps a row."""
         columns, (strong, listed) = self.layout.columns, np.ones((2, len(part)), dtype=bool)
         try:
@@ -156,9 +148,9 @@ class Source:
                     strong = ~((np.abs(values) < -np.log10(limit)) & (values != 0))
                 else:
                     strong = ~((values > limit) & (values < 1))
-            if wanted.listed and "snp" in columns and (wanted.positions is None or "pos" in columns):
+            if wanted.listed and by_name and "snp" in columns and (wanted.positions is None or "pos" in columns):
                 ids = pc.utf8_trim_whitespace(part[columns["snp"]].cast(pa.large_string()))
-                plain = pc.and_(pc.starts_with(ids, "rs"), pc.invert(pc.match_substring(ids, ",")))
+                plain = pc.and_(pc.starts_with(ids, "rs"), pc.invert(lists_ids(ids)))
                 named = pc.is_in(ids, pa.array([], ids.type) if wanted.snps is None else wanted.snps)
                 near = np.zeros(len(part), dtype=bool)
                 if wanted.positions is not None:
@@ -170,6 +162,22 @@ class Source:
         except pa.ArrowInvalid:  # unusual spellings are for the full reader
             pass
         return np.flatnonzero(strong | listed if wanted.either else strong & listed)
+
+
+class _Spread:
+    """Every row whose number is a multiple of a step, which doubles whenever there are too many."""
+
+    def __init__(self) -> None:
+        self.parts: list[pa.Table] = []
+        self.rows, self.step = np.arange(0), 1
+
+    def add(self, part: pa.Table, start: int) -> None:
+        while start + len(part) > SPREAD * self.step:
+            self.step, self.rows = 2 * self.step, self.rows[::2]
+            self.parts = [pa.concat_tables(self.parts).take(np.arange(len(self.rows)) * 2)] if self.parts else []
+        own = np.arange(-start % self.step, len(part), self.step)
+        self.parts.append(part.take(own))
+        self.rows = np.append(self.rows, start + own)
 
 
 def _numbers(cells: pa.ChunkedArray) -> np.ndarray:

@@ -1,6 +1,8 @@
 """From a file's cells to the standard GWAS table."""
 
 import math
+import zlib
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,11 +15,16 @@ from torchmr.io.gwas.formats import SSF
 from torchmr.io.gwas.layout import Layout
 
 COLUMNS = ("snp", "chrom", "pos", "effect_allele", "other_allele", "beta", "se", "eaf", "neg_log10_p", "n")
+# Columns that a table has only if some row needs them. `z` is there until a frequency turns it into an effect.
+OCCASIONAL = ("other_ids", "z", "dropped")
+NO_PLACE, LAST_POSITION = -1, 2**32 - 1
 LN_10, Z_95 = math.log(10), 1.959963984540054
-CHROMOSOMES = {"23": "X", "24": "Y", "25": "X", "XY": "X", "26": "MT", "M": "MT"}
+CHROMOSOMES = {"23": "X", "24": "Y", "25": "X", "XY": "X", "PAR1": "X", "PAR2": "X", "26": "MT", "M": "MT"}
 # Where programs stop: 2.2e-16, the smallest normal double, and the smallest of all. Whole powers from 1e-30 count too.
 CAPS = (15.66, 307.65, 323.31)
-VARIANT = r"^(?:chr)?(?P<chrom>[0-9]{1,2}|[XYM]T?)[:_](?P<pos>[0-9]+)(?:[:_](?P<ref>[A-Za-z]+)[:_/](?P<alt>[A-Za-z]+))?"
+VARIANT = (
+    r"^(?:chr)?(?P<chrom>[0-9]{1,2}|[XYM]T?)[:_](?P<pos>[0-9]{1,10})(?:[:_](?P<ref>[A-Za-z]+)[:_/](?P<alt>[A-Za-z]+))?"
+)
 
 
 def p_of_z(z: np.ndarray) -> np.ndarray:
@@ -33,6 +40,14 @@ def chromosomes(names: pd.Series) -> pd.Series:
     codes, found = pd.factorize(names)
     plain = [str(name).upper().removeprefix("CHR").removesuffix(".0").lstrip("0") for name in found.tolist()]
     return pd.Series(pd.array([*(CHROMOSOMES.get(name, name) for name in plain), None], dtype="string").take(codes))
+
+
+def place_keys(chrom: pd.Series, pos: pd.Series) -> np.ndarray:
+    """A whole number for each chromosome and position, which grows by one along a chromosome."""
+    codes, names = pd.factorize(chrom)
+    starts = np.array([*(zlib.crc32(name.encode()) >> 1 for name in names), 0], dtype=np.int64)[codes] << 32
+    positions = pos.to_numpy(np.int64, na_value=NO_PLACE)
+    return np.where((codes < 0) | (positions < 0), NO_PLACE, starts + positions)
 
 
 class Cells:
@@ -87,9 +102,12 @@ def _first(*choices: np.ndarray) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
-def standard_table(table: Table, layout: Layout) -> pd.DataFrame:
+def standard_table(table: Table, layout: Layout, judged: bool = True) -> pd.DataFrame:
+    """With `judged`, a row whose own numbers contradict each other is left without an effect."""
     cells = Cells(table, layout)
-    frame = pd.DataFrame({**_identity(cells), **_statistics(cells)})
+    columns: dict[str, Any] = {**identity(cells), **_statistics(cells)}
+    columns["dropped"] = _drop_unusable(columns, cells, judged)
+    frame = pd.DataFrame({name: columns[name] for name in (*COLUMNS, *OCCASIONAL)})
     if "trait" in layout.columns:
         first, *others = (cells.text(role, ("",)) for role in layout.columns if role.startswith("trait"))
         frame["trait"] = first.str.cat(pd.concat(others, axis=1), sep=", ") if others else first
@@ -97,17 +115,42 @@ def standard_table(table: Table, layout: Layout) -> pd.DataFrame:
     return frame[cells.text("test").str.upper().eq("ADD").fillna(False)] if "test" in layout.columns else frame
 
 
-def _identity(cells: Cells) -> dict[str, pd.Series]:
+def lists_ids(ids: pa.Array) -> pa.Array:
+    return pc.or_(pc.match_substring(ids, ","), pc.match_substring(ids, ";"))
+
+
+def first_and_other_ids(ids: pd.Series) -> tuple[pd.Series, pd.Series]:
+    """A cell may list several ids of one variant. The others stay together, between commas."""
+    if not pc.any(lists_ids(pa.array(ids))).as_py():
+        return ids, pd.Series(pa.nulls(len(ids), pa.large_string()), ids.index, "string")
+    listed = ids.str.replace(r"\s*[,;]\s*", ",", regex=True).str.strip(",")
+    others = listed.str.replace("^[^,]*,?(.*)$", r"\1", regex=True)
+    return listed.str.replace(",.*", "", regex=True), others.mask(others == "")
+
+
+def each_other_id(other_ids: pa.Array | pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
+    """The ids of an `other_ids` column one by one, after their rows."""
+    lists = pc.split_pattern(other_ids, ",")
+    return pc.list_parent_indices(lists).to_numpy(), pc.list_flatten(lists)
+
+
+def standardised(z: np.ndarray, frequency: np.ndarray, n: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The effect and its error, per standard deviation of the trait."""
+    se = 1 / np.sqrt(np.where((frequency > 0) & (frequency < 1), 2 * frequency * (1 - frequency), np.nan) * (n + z**2))
+    return z * se, se
+
+
+def identity(cells: Cells) -> dict[str, pd.Series]:
     layout, snp = cells.layout, cells.text("snp")
-    if snp.str.contains(",", regex=False).any():
-        snp = snp.str.replace(",.*", "", regex=True)
     snp = snp.str.replace("RS", "rs", regex=False) if snp.str.startswith("RS").any() else snp
+    snp, other_ids = first_and_other_ids(snp)
     variant = cells.text("variant")
-    chrom, pos = cells.text("chrom"), pd.Series(cells.numbers("pos")).round().astype("Int64")
+    chrom, places = cells.text("chrom"), cells.numbers("pos")
+    if (np.abs(places) > LAST_POSITION).any():
+        raise cells.table.error(cells.names["pos"], int((np.abs(places) > LAST_POSITION).argmax()), "is no position.")
+    pos = pd.Series(places).round().astype("Int64")
     effect, other = cells.alleles("effect_allele"), cells.alleles("other_allele")
     if layout.format.alleles_in_variant or not {"chrom", "pos"} <= set(layout.columns):
-        import pyarrow as pa
-
         parts = (
             variant.fillna(snp)
             .astype(pd.ArrowDtype(pa.string()))
@@ -126,7 +169,14 @@ def _identity(cells: Cells) -> dict[str, pd.Series]:
     chrom, snp = chromosomes(chrom), snp.fillna(variant)
     if snp.isna().any():
         snp = snp.fillna(chrom + ":" + pos.astype("string"))
-    return {"snp": snp, "chrom": chrom, "pos": pos, "effect_allele": effect, "other_allele": other}
+    return {
+        "snp": snp,
+        "chrom": chrom,
+        "pos": pos,
+        "effect_allele": effect,
+        "other_allele": other,
+        "other_ids": other_ids,
+    }
 
 
 def _statistics(cells: Cells) -> dict[str, np.ndarray]:
@@ -149,9 +199,9 @@ def _statistics(cells: Cells) -> dict[str, np.ndarray]:
         width = np.where((low <= odds) & (odds <= high) & (low > 0), np.log(high / low), high - low)
         derived = _first(width / (2 * Z_95), np.abs(beta / z), np.abs(beta) / z_of_p(reported))
         se = _first(se, np.where(derived > 0, derived, np.nan))
-    if not {"beta", "odds_ratio"} & set(layout.columns):  # per standard deviation of the trait
-        se = 1 / np.sqrt(2 * eaf * (1 - eaf) * (n + z**2))
-        beta = z * se
+    only_z = not {"beta", "odds_ratio"} & set(layout.columns)
+    if only_z:
+        beta, se = standardised(z, _first(eaf, cells.numbers("maf")), n)
     # Only rows whose p is missing or capped need their own.
     capped = (np.abs(reported[:, None] - CAPS) < 0.011).any(1) | (
         (reported >= 30) & (np.abs(reported - reported.round()) < 1e-9)
@@ -160,10 +210,29 @@ def _statistics(cells: Cells) -> dict[str, np.ndarray]:
     rows = np.flatnonzero(np.isnan(reported) | capped | ((reported == 0) & (np.abs(beta) > 8 * se)))
     implied = p_of_z(_first(beta[rows] / np.where(se[rows] > 0, se[rows], np.nan), z[rows]))
     reported[rows] = np.where(reported[rows] + 0.5 >= implied, reported[rows], _first(implied, reported[rows]))
-    for role in {"low_confidence", "keep"} & set(cells.names):
-        unusable = cells.table.flags(cells.names[role]) != (role == "keep")
-        beta, se, reported = (np.where(unusable, np.nan, values) for values in (beta, se, reported))
-    return {"beta": _first(beta), "se": _first(se), "eaf": eaf, "neg_log10_p": reported, "n": n}
+    waiting = np.where(only_z & np.isnan(beta), z, np.nan)
+    return {"beta": _first(beta), "se": _first(se), "eaf": eaf, "neg_log10_p": reported, "n": n, "z": waiting}
+
+
+def _drop_unusable(columns: dict[str, Any], cells: Cells, judged: bool) -> pd.Series:
+    """Take the effects from the rows that must not be used, and give the reasons."""
+    unusable = {}
+    if "low_confidence" in cells.names:
+        unusable["marked as of low confidence"] = cells.table.flags(cells.names["low_confidence"])
+    if "keep" in cells.names:
+        unusable["mr_keep is FALSE"] = ~cells.table.flags(cells.names["keep"])
+    if judged:
+        # One says that there is nothing and the other much, which no rounding, cap or choice of test explains.
+        z = np.abs(columns["beta"] / np.where(columns["se"] > 0, columns["se"], np.nan))
+        from_p = z_of_p(columns["neg_log10_p"])
+        low, high = np.minimum(z, from_p), np.maximum(z, from_p)
+        unusable["p contradicts beta/se"] = (low < 3) & (high > 3 + 1.5 * low)
+    reasons = pd.Series(pa.nulls(cells.rows, pa.large_string()), dtype="string")
+    for reason, rows in unusable.items():
+        if rows.any():
+            reasons = reasons.mask(rows & reasons.isna(), reason)
+            columns |= {name: np.where(rows, np.nan, columns[name]) for name in ("beta", "se", "z")}
+    return reasons
 
 
 @np.errstate(all="ignore")

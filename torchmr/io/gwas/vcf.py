@@ -8,13 +8,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from torchmr.data.table import TableError
+from torchmr.data.vocabulary import plain
 from torchmr.io.gwas.formats import VCF_FIELDS
 from torchmr.io.gwas.layout import Layout
 
 
+def samples_of(names: Sequence[str]) -> list[str]:
+    return list(names[[*map(plain, names)].index("format") + 1 :])
+
+
 def describe_sample(layout: Layout, names: Sequence[str], comments: str, trait: str | None, source: str) -> None:
     """Give the layout its sample, and what the header says of that."""
-    samples = names[[name.upper() for name in names].index("FORMAT") + 1 :]
+    samples = samples_of(names)
     if trait not in samples and len(samples) != 1:
         raise TableError(f"{source} has the traits {', '.join(samples) or 'none'}. Choose one with trait=.")
     layout.sample = trait if trait and trait in samples else str(samples[0])
@@ -35,7 +40,7 @@ def describe_sample(layout: Layout, names: Sequence[str], comments: str, trait: 
 
 def spread(part: pa.Table, sample: str) -> pa.Table:
     """Spread a VCF's sample into columns. Rows differ in their FORMAT, and may leave out its last fields."""
-    key = next(name for name in part.column_names if name.upper() == "FORMAT")
+    key = next(name for name in part.column_names if plain(name) == "format")
     formats, cells = (
         part[key].combine_chunks().dictionary_encode(),
         pc.split_pattern(part[sample].combine_chunks(), ":"),

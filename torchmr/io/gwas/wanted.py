@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from torchmr.io.gwas.values import rs_numbers
+from torchmr.io.gwas.values import each_other_id, rs_numbers
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +40,9 @@ class Wanted:
     ) -> "Wanted":
         """The variants of some tables, and those in some spans or with a p up to `or_p`."""
         given = [table[["snp", "pos"]] for table in tables if table is not None]
+        for table in tables:
+            if table is not None and "other_ids" in table and table["other_ids"].notna().any():
+                given.append(pd.DataFrame({"snp": table["other_ids"].dropna().str.split(",").explode()}))
         if not given and not spans:
             return cls(or_p)
         listed = pd.concat(given) if given else pd.DataFrame({"snp": pd.array([], "string"), "pos": []})
@@ -73,6 +76,9 @@ class Wanted:
             if values is not None and len(values):
                 cells = column(name)
                 listed |= pc.is_in(cells, pa.array(values).cast(cells.type)).to_numpy()
+        if self.snps is not None and (others := column("other_ids")).null_count < len(others):
+            places, ids = each_other_id(others)
+            listed[places[pc.is_in(ids, self.snps).to_numpy()]] = True
         if self.spans:
             listed |= self.within_spans(column("pos").to_numpy())
         return (strong | listed if self.either else strong & listed) | (rows < self.first)
