@@ -90,7 +90,8 @@ def clump_traits(table: pd.DataFrame, panel: Panel, r2: float, kb: float, missin
     (rows, troubles), trait = panel.locate_traits(indexed), indexed.group
     (planes, copies), variants = panel.planes(rows), panel.variants(rows)
     frequency = allele_frequencies(planes)
-    _take_panels_ids(table, variants["snp"])
+    if "other_ids" in table:
+        _take_panels_ids(table, variants["snp"])
     absent, chrom, pos = (
         (rows < 0) | (copies < LEAST_COPIES),
         panel.chrom[rows].astype(int),
@@ -160,7 +161,7 @@ def rank_candidates(studies: list[pd.DataFrame], p: float) -> pd.DataFrame:
 
 def _take_panels_ids(table: pd.DataFrame, theirs: pd.Series) -> None:
     """Of a variant's several ids, the one that the panel has becomes its `snp`."""
-    for row in np.flatnonzero(table["other_ids"].notna()).tolist() if "other_ids" in table else ():
+    for row in np.flatnonzero(table["other_ids"].notna()).tolist():
         ids = [table["snp"][row], *table["other_ids"][row].split(",")]
         if theirs[row] in ids[1:]:
             table.loc[row, ["snp", "other_ids"]] = [theirs[row], ",".join(each for each in ids if each != theirs[row])]

@@ -107,7 +107,7 @@ class Panel:
             several = several[slice(*np.searchsorted(several, starts[part : part + 2]))] - starts[part]
             size, alleles = starts[part + 1] - starts[part], self.index.allele[rows[own]]
             found = _read(self.files[part], len(founders), size, rows[own] - starts[part], alleles, several)
-            counts[own, : founders.sum()] = found[:, founders]
+            counts[own, : founders.sum()] = found if founders.all() else found[:, founders]
             single[own & self.index.haploid[rows], : founders.sum()] = self.males[part][founders]
         if single.any():
             counts[single & (counts == 1)] = -9

@@ -18,6 +18,7 @@ from torchmr.data.table import Table, TableError
 from torchmr.gwas.lookup import Index, id_keys, other_id_keys
 from torchmr.io import table_file
 from torchmr.io.cache_folder import cache_entry, make_room, outdated
+from torchmr.io.grid import PLACE
 from torchmr.io.gwas.values import chromosomes, first_and_other_ids, place_keys
 
 log = logging.getLogger("torchmr")
@@ -68,10 +69,12 @@ class PanelIndex:
         batch = np.searchsorted(self._firsts, rows, side="right") - 1
         # Arrow's own take would first join the batches, and so read them all.
         parts = [self._batches[own].take(rows[batch == own] - self._firsts[own]) for own in np.unique(batch)]
-        table = pa.Table.from_batches(parts, SCHEMA).take(np.argsort(np.argsort(batch, kind="stable")))
-        frame = pd.DataFrame({name: pd.array(table[name].cast(pa.large_string()), "string") for name in TEXTS})
-        frame.insert(2, "pos", pd.Series(self.pos[rows], dtype="Int64"))
-        return frame
+        table = pa.Table.from_batches(parts, SCHEMA)
+        if len(parts) > 1:
+            table = table.take(np.argsort(np.argsort(batch, kind="stable")))
+        columns: dict[str, Any] = {name: pd.arrays.ArrowStringArray(table[name]) for name in TEXTS}
+        columns["pos"] = pd.arrays.IntegerArray(self.pos[rows].astype(np.int64), np.zeros(len(rows), dtype=bool))
+        return pd.DataFrame({name: columns[name] for name in PLACE}, copy=False)
 
 
 def _keep(files: Sequence[Path], entry: Path) -> None:
@@ -130,12 +133,10 @@ def _variants(path: Path) -> Iterator[pd.DataFrame]:
             pos, raw = table.numbers("pos"), table.cells("chrom")
             if not (sound := np.abs(pos) < 2**31).all():
                 raise table.error("pos", int(sound.argmin()), "is not a position.")
-            ids = first_and_other_ids(table.cells("id").astype("string"))
-            frame = pd.DataFrame(dict(zip(("snp", "other_ids"), ids, strict=True)) | {"chrom": chromosomes(raw)})
-            frame = frame.assign(
-                pos=pos.astype(np.int64), haploid=raw.isin(["X", "x", "23", "chrX", "chr23"]), allele=1
-            )
-            frame = frame.assign(effect_allele=table.cells("alt"), other_allele=table.cells("ref"))
+            snp, other_ids = first_and_other_ids(table.cells("id").astype("string"))
+            columns = {"snp": snp, "other_ids": other_ids, "chrom": chromosomes(raw), "pos": pos.astype(np.int64)}
+            columns |= {"haploid": raw.isin(["X", "x", "23", "chrX", "chr23"]), "allele": 1}
+            frame = pd.DataFrame(columns | {"effect_allele": table.cells("alt"), "other_allele": table.cells("ref")})
             if ".pvar" in path.suffixes and pc.any(pc.match_substring(pa.array(table.cells("alt")), ",")).as_py():
                 frame = frame.assign(effect_allele=frame["effect_allele"].str.split(",")).explode("effect_allele")
                 frame = frame.assign(allele=frame.groupby(level=0).cumcount() + 1).reset_index(drop=True)

@@ -184,7 +184,9 @@ def parse_rows(
                 newlines_in_values=quoted,
                 invalid_row_handler=lambda row: "skip" if _is_filler(row.text, False) else "error",
             ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(kept, pa.large_string()), include_columns=kept),
+            pyarrow.csv.ConvertOptions(
+                check_utf8=not data.isascii(), column_types=dict.fromkeys(kept, pa.large_string()), include_columns=kept
+            ),
         ).rename_columns([names[int(key)] for key in kept])
     except pa.ArrowInvalid:
         for line, cells in _records(path, header):

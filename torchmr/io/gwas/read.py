@@ -112,7 +112,7 @@ def read_rows(
         source, parts, about = opened(wanted)
         gwas = pd.concat([narrowed(part, window) for part in parts], ignore_index=True)
         about["traits"] = list(source.traits)
-    gwas = gwas.drop(columns=[name for name in OCCASIONAL if gwas[name].isna().all()])
+    gwas = gwas.drop(columns=[name for name in OCCASIONAL if name in gwas and gwas[name].isna().all()])
     for note in about.pop("notes"):
         caution(f"{path}: {note}")
     if study.case_fraction is not None:

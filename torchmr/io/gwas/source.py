@@ -95,7 +95,7 @@ class Source:
                     rows = np.union1d(np.intersect1d(rows, own), own[: max(0, wanted.first - own_start)])
                     numbers = own_start + np.searchsorted(own, rows)
                 if len(rows) or not start:
-                    chosen = part if len(rows) == len(part) else part.take(rows)
+                    chosen = part if len(rows) == len(part) else _take(part, rows)
                     gwas = standard_table(self._table(chosen, start + rows), self.layout)
                     yield (gwas := wanted.select(convert(gwas) if convert else gwas, numbers[gwas.index]))
                     kept += len(gwas)
@@ -175,9 +175,17 @@ class _Spread:
         while start + len(part) > SPREAD * self.step:
             self.step, self.rows = 2 * self.step, self.rows[::2]
             self.parts = [pa.concat_tables(self.parts).take(np.arange(len(self.rows)) * 2)] if self.parts else []
-        own = np.arange(-start % self.step, len(part), self.step)
-        self.parts.append(part.take(own))
-        self.rows = np.append(self.rows, start + own)
+        self.rows = np.append(self.rows, np.arange(start + -start % self.step, start + len(part), self.step))
+        self.parts.append(_take(part, np.arange(-start % self.step, len(part), self.step)))
+
+
+def _take(part: pa.Table, rows: np.ndarray) -> pa.Table:
+    """Ascending rows. Arrow's own take would first copy the table's batches into one."""
+    batches = part.to_batches()
+    starts = np.cumsum([0, *map(len, batches)])
+    runs = np.split(rows, np.searchsorted(rows, starts[1:-1]))
+    taken = [batch.take(run - start) for batch, run, start in zip(batches, runs, starts, strict=False) if len(run)]
+    return pa.Table.from_batches(taken, part.schema).combine_chunks()
 
 
 def _numbers(cells: pa.ChunkedArray) -> np.ndarray:
