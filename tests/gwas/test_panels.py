@@ -64,7 +64,7 @@ def test_a_pgen_with_several_alleles_and_a_packed_pvar(tmp_path):
     with pgenlib.PgenWriter(bytes(tmp_path / "q.pgen"), len(counts), len(gwas), False, allele_ct_limit=3) as writer:
         for own, is_second in zip(counts.T, second, strict=True):
             codes = np.stack([own == 2, own > 0], 1).ravel().astype(np.int32)
-            writer.append_alleles(codes * (1 + bool(is_second)), 2 + bool(is_second))
+            writer.append_alleles(codes * (1 + bool(is_second)), False, 2 + bool(is_second))
     text = "##fileformat=PVARv1.0\n#CHROM\tPOS\tID\tREF\tALT\tINFO\n"
     text += "".join(
         f"1\t{row.pos}\t{row.snp}\tG\t{'T,A' if second[row.Index] else 'A'}\ta b\n" for row in gwas.itertuples()

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import torchmr as mr
+from torchmr.io import table_file
 
 SAMPLES = pd.read_csv(DATA / "formats/expected.csv", dtype=str) if (DATA / "formats").exists() else None
 ASKED = {"legacy_or_ci_glioma.txt": {"effect_allele": "Allele2"}}

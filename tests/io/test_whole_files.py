@@ -83,8 +83,9 @@ def test_one_study_of_a_meta_analysis_is_taken_whole(tmp_path):
 @pytest.mark.parametrize("cache", [False, True])
 def test_any_id_of_a_list_finds_its_variant(cache):
     protein, disease = INPUTS / "decode/protein.txt", INPUTS / "decode/finngen_style.tsv"
-    for files in ((protein, disease), (protein, OUTCOME), (EXPOSURE, disease)):
-        check(from_files(*files, cache=cache, palindromes="forward"), COMMON)
+    check(from_files(EXPOSURE, disease, cache=cache), COMMON)
+    for outcome in (disease, OUTCOME):  # deCODE's allele ! stands for several, and is dropped
+        assert from_files(protein, outcome, cache=cache, palindromes="forward").n_snps.tolist() == [19]
     prepared = mr.prepare({"exposure": protein, "outcome": OUTCOME}, PANEL, ld_matrix=True)
     assert "rs9000001" in prepared.ld_matrix
 
@@ -115,7 +116,9 @@ def test_a_vcfs_samples_are_its_traits(exposure, outcome, tmp_path):
 
 def in_parts(table, folder):
     folder.mkdir()
-    for chrom, part in table.groupby("chr"):
+    for chrom in range(1, 23):
+        if (part := table[table.chr == chrom]).empty and len(table) > 20:
+            continue
         (folder / f"discovery_chr{chrom}_A1BG:P04217:v1.gz").write_bytes(
             gzip.compress(part.to_csv(index=False).encode())
         )
@@ -153,6 +156,46 @@ def test_parts_that_are_not_one_studys_chromosomes(exposure, tmp_path):
     saved(exposure, folder / "discovery_chr1_PCSK9.tsv")
     with pytest.raises(TableError, match="not one study's chromosomes"):
         mr.read_gwas(folder)
+
+
+def test_a_lost_chromosome(tmp_path):
+    with pytest.raises(TableError, match="no file for chromosome 6"):
+        mr.read_gwas(in_parts(null_gwas(220).query("chr != 6"), tmp_path / "parts"))
+
+
+def test_joined_files_whose_columns_differ(outcome, tmp_path):
+    later = outcome[10:][[*outcome.columns[:3], "other_allele", "effect_allele", *outcome.columns[5:]]]
+    (tmp_path / "joined.csv").write_text(outcome[:10].to_csv(index=False) + later.to_csv(index=False))
+    with pytest.raises(TableError, match="second header"):
+        mr.read_gwas(tmp_path / "joined.csv", snps=["rs9000015"])
+
+
+@pytest.mark.parametrize("order", ["sex", "pos"])
+@pytest.mark.parametrize("rows", [30, 30_000])
+def test_stacked_analyses_are_not_mixed(tmp_path, order, rows):
+    women = null_gwas(rows).assign(sex="female")
+    path = saved(pd.concat([women, women.assign(beta=-women.beta, sex="male")]).sort_values(order), tmp_path / "x.tsv")
+    with pytest.raises(TableError, match=r"several analyses.* sex"):
+        mr.read_gwas(path, p=0.01)
+    assert len(mr.read_gwas(path, columns={"trait": "sex"}, trait="male")) == rows
+
+
+def test_a_p_that_is_only_a_bound(exposure, tmp_path):
+    check(from_files(saved(exposure.assign(p=["<.0001"] * 5 + exposure.p[5:].tolist()), tmp_path / "x.tsv")), COMMON)
+
+
+def test_a_column_that_is_named_for_the_wrong_role():
+    with pytest.raises(TableError, match="se is by its name no effect"):
+        mr.read_gwas(OUTCOME, columns={"beta": "se"})
+
+
+def test_ids_and_alleles_that_are_already_in_the_panels_build(exposure, tmp_path):
+    moved, helps = other_build(exposure, tmp_path)
+    ids = exposure[["chr", "pos", "other_allele", "effect_allele"]].astype(str).agg(":".join, axis=1) + ":imp:v1"
+    path = saved(exposure.assign(rsid=ids, pos=pd.read_csv(moved, sep="\t").pos), tmp_path / "ppp.tsv")
+    names = {"ID": ids, "REF": exposure.other_allele, "ALT": exposure.effect_allele + ",TT", "rsid": exposure.rsid}
+    for option in ({"chain": helps["chain"]}, {"rsids": saved(pd.DataFrame(names), tmp_path / "map.tsv")}):
+        check(from_files(path, options={"exposure": option}, palindromes="forward"), COMMON)
 
 
 def test_a_changed_part_is_not_read_from_the_cache(exposure, tmp_path):

@@ -41,10 +41,14 @@ def started(files, out, **options):
 
 def test_a_scan_killed_at_random_moments(files, unbroken, tmp_path):
     generator, progress = random.Random(0), set()
+
+    def written():  # os.walk, unlike rglob, passes over a folder that the scan has just removed
+        return sum(name.endswith(".parquet") for *_, names in os.walk(tmp_path) for name in names)
+
     while not (tmp_path / "results.parquet").exists():
-        before, process = len(list(tmp_path.rglob("*.parquet"))), started(files, tmp_path)
+        before, process = written(), started(files, tmp_path)
         wanted = before + generator.randrange(3)
-        while process.is_alive() and len(list(tmp_path.rglob("*.parquet"))) < wanted:
+        while process.is_alive() and written() < wanted:
             time.sleep(0.002)
         time.sleep(generator.uniform(0, 0.05))
         process.kill()

@@ -19,7 +19,7 @@ from torchmr.data.status import Status, flag
 from torchmr.engine.driver import run
 from torchmr.engine.fitter import BlockFitter, Fit, Job, Runs
 from torchmr.engine.terms import Columns, blank
-from torchmr.io.prepared import Prepared, set_role
+from torchmr.io.prepared import Prepared
 
 __all__ = [
     "heterogeneity",
@@ -43,7 +43,7 @@ class _Check(BlockFitter):
 
     def __init__(self, check: Check, least: int, sized: bool, takes_ld: bool) -> None:
         self.check, self.least, self.sized = check, least, sized
-        self.needs = Needs(ld="optional" if takes_ld else "refused", optional_columns=SIZES)
+        self.needs = Needs(ld="optional" if takes_ld else "refused", optional_columns=checks.STEIGER_COLUMNS)
 
     def min_snps(self, data: Batch) -> int:
         return self.least
@@ -60,7 +60,10 @@ class _Check(BlockFitter):
 
 
 def _pairs(data: Source) -> Batch:
-    return Pairs.from_table(Prepared.of(data).table(set_role(0), Pairs)) if isinstance(data, TABLES) else data
+    if not isinstance(data, TABLES):
+        return data
+    needs = Needs()
+    return Prepared.of(data).for_methods([needs]).inputs(Pairs, {}).data_for(needs, "a diagnostic")
 
 
 @torch.no_grad()
@@ -70,7 +73,7 @@ def _run(
     pairs = _pairs(data)
     if sized and not all(map(pairs.has, SIZES)):
         raise ValueError("Steiger's test needs the sample sizes n_exposure and n_outcome.")
-    return run([_Check(check, least, sized, takes_ld)], pairs, **options)[0]
+    return run([_Check(check, least, sized, takes_ld)], checks.with_prevalence(pairs) if sized else pairs, **options)[0]
 
 
 def _by_pair(result: Result) -> pd.DataFrame:
@@ -107,7 +110,7 @@ def leave_one_out(data: Source) -> pd.DataFrame:
 
 
 def steiger(data: Source) -> pd.DataFrame:
-    """Whether the variants explain more of the exposure than of the outcome, treating both as continuous."""
+    """Whether the variants explain more of the exposure than of the outcome, or of a disease's liability."""
     table = _by_pair(_run(data, checks.steiger, sized=True, brief=True))
     return table.astype({"correct_direction": "boolean"})
 
@@ -116,7 +119,7 @@ class _Overview(BlockFitter):
     """As a closed form, since packing a scan's variants would cost more than all the rest."""
 
     name = "overview"
-    needs = Needs(ld="optional", optional_columns=SIZES)
+    needs = Needs(ld="optional", optional_columns=checks.STEIGER_COLUMNS)
     runs = Runs(closed_form=True)
 
     def fit_block(self, block: Block, job: Job) -> Fit:
@@ -135,14 +138,14 @@ class _Overview(BlockFitter):
 @torch.no_grad()
 def overview(pairs: Pairs, device: str | torch.device | None = None) -> pd.DataFrame:
     """What a scan adds to each pair's rows: the weakest instruments, and Steiger's test where sample sizes allow."""
-    (result,) = run([_Overview()], pairs, device=device)
+    (result,) = run([_Overview()], checks.with_prevalence(pairs), device=device)
     columns = {name: values.flatten().double().cpu().numpy() for name, values in result.terms["check"].items()}
     return pd.DataFrame(columns).reindex(columns=["min_f", "n_weak", "steiger_correct", "steiger_pvalue"])
 
 
 def steiger_variants(data: Source) -> pd.DataFrame:
     """Steiger's test for each variant."""
-    return _run(data, checks.steiger, sized=True).to_variant_frame()
+    return _run(data, checks.steiger, sized=True).to_variant_frame().astype({"correct_direction": "boolean"})
 
 
 def steiger_filter(data: Source, threshold: float = 1.0) -> Pairs:
@@ -154,5 +157,5 @@ def steiger_filter(data: Source, threshold: float = 1.0) -> Pairs:
     if (result.status == Status.NO_SAMPLE_SIZE).any():
         raise ValueError("Some variants have no sample size, so they cannot be filtered. steiger(pairs) shows where.")
     pair, slot, values = result.per_variant
-    wrong = ~values["correct_direction"] & (values["pvalue"] <= threshold)
+    wrong = (values["correct_direction"] == 0) & (values["pvalue"] <= threshold)
     return result.data.without(pair[wrong], slot[wrong])

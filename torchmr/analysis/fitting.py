@@ -93,7 +93,8 @@ def table_methods(prepared: Prepared, scan: bool = False, **relations: Any) -> l
     """The default methods for a table."""
     kind = prepared.kind(*(relations.get(name) for name in ("proportion", "traits", "stages")))
     staged = bool(relations.get("stages") or "stages" in prepared.settings.get("relations", ()))
-    return default_methods(kind, staged=staged, linked=ld_role(0) in prepared.tables, scan=scan)
+    asked = ld_role(0) in prepared.given or prepared.settings.get("ld_matrix", ld_role(0) in prepared.tables)
+    return default_methods(kind, staged=staged, linked=asked, scan=scan)
 
 
 def _fit_cohort(cohort: Cohort, models: Mapping[str, Method], options: dict[str, Any]) -> dict[str, Result]:
@@ -127,6 +128,7 @@ def fit_each(inputs: Inputs, models: Mapping[str, Method], brief: bool = True, *
                 and other.runs.closed_form == model.runs.closed_form
                 and other.needs.background not in inputs.backgrounds
                 and data[name] is data[label]
+                and (not data[label].has("ld") or (other.needs.ld == "refused") == (model.needs.ld == "refused"))
             }
             results |= zip(group, run(list(group.values()), data[label], brief=brief, **options), strict=True)
         else:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter
 
 from torchmr import defaults
-from torchmr.cli.shared import Listed, Several, listed
+from torchmr.cli.shared import Listed, Several, listed, number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +72,7 @@ class Relating:
         return {
             "proportion": _shares(self.proportion) or None,
             "traits": listed(self.traits) or None,
-            "stages": [_number("--stages", stage) for stage in listed(self.stages)] or None,
+            "stages": [number("--stages", stage) for stage in listed(self.stages)] or None,
             "noise_corr": self.noise_corr,
         }
 
@@ -88,12 +88,5 @@ def _shares(settings: Sequence[str]) -> dict[str, float]:
         name, equals, share = setting.partition("=")
         if not equals or name.strip() in shares:
             raise ValueError(f"Cannot use --proportion {setting}. Write NAME=SHARE once for each study, as in men=1.")
-        shares[name.strip()] = _number("--proportion", share)
+        shares[name.strip()] = number("--proportion", share)
     return shares
-
-
-def _number(flag: str, text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        raise ValueError(f"{flag} needs numbers, not {text!r}.") from None

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from torchmr.io.prepared import Prepared
 
 
+SIDES = ("exposure", "outcome", "select")
+
+
 def prepare(
     *,
     exposure: Several,
@@ -86,8 +89,14 @@ def prepare(
     check_outputs([out, *places.values()], map(Path, files.values()), overwrite)
     if out is not None:
         check_destination(record_file(out), overwrite, (".json",))
-    options, related = study_options(files, column, read), Relating(proportion=proportion, stages=stages).options
-    exposures, outcomes, selection = ([Study(n, absolute(files[n]), **options[n]) for n in side] for side in sides)
+    options, related = (
+        study_options(dict.fromkeys([*files, *SIDES]), column, read),
+        Relating(proportion=proportion, stages=stages).options,
+    )
+    exposures, outcomes, selection = (
+        [Study(name, absolute(files[name]), **options[name]).with_defaults(options[side]) for name in names]
+        for side, names in zip(SIDES, sides, strict=True)
+    )
     prepared = prepare_studies(
         exposures,
         outcomes,
@@ -115,7 +124,7 @@ def _print(prepared: "Prepared", places: dict[str, Path | None]) -> None:
     from torchmr.io.export import delimited
 
     if unwritten := [role for role in list(prepared.tables)[1:] if places.get(role) is None]:
-        raise ValueError(f"The methods need more than one table ({', '.join(unwritten)}). Give --out.")
+        raise ValueError(f"These settings need more than one table ({', '.join(unwritten)}). Give --out.")
     for role, place in places.items():
         if place is not None:
             prepared.write(role, place)

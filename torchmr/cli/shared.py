@@ -79,6 +79,13 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None],
         taken.append(path.resolve())
 
 
+def number(flag: str, text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise ValueError(f"{flag} needs numbers, not {text!r}.") from None
+
+
 def named_columns(entries: tuple[str, ...]) -> dict[str, str | None]:
     if any("=" not in entry for entry in entries):
         raise ValueError("Write --column ROLE=NAME, or ROLE= to take a role away.")
@@ -99,7 +106,7 @@ def study_options(studies: Collection[str], columns: Sequence[str], others: Sequ
             if flag == "--column":
                 options[name]["columns"][option] = value or None
             else:
-                options[name][option] = READ_OPTIONS[option](value)
+                options[name][option] = number(flag, value) if READ_OPTIONS[option] is float else value
     return options
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -12,11 +13,12 @@ from torch import Tensor
 from torchmr.data.arrays import as_tensor, check_indexes, fit_labels, is_concrete, measure
 from torchmr.data.block import Block, size_groups
 from torchmr.data.columns import LABELS, SCALES, SNP, VARIANT_LABELS, Declared, table_names
-from torchmr.data.declarations import Selection
+from torchmr.data.declarations import INDEPENDENT_R2, Selection
 from torchmr.data.labels import Labels
 from torchmr.data.ragged import Ragged, Rows, VariantRows
 from torchmr.data.table import Table, canonical
 from torchmr.data.tensor_checks import once_each
+from torchmr.data.variant_names import find_variants
 
 CPU = torch.device("cpu")
 
@@ -39,6 +41,12 @@ class Batch:
     def _store(self, inputs: Mapping[str, Any]) -> None:
         """Check and keep the columns, labels and selection among the inputs, of which None stands for absent."""
         given = {name: inputs[name] for name in self.COLUMNS if inputs.get(name) is not None}
+        matrix = given.get("ld")
+        by_name = isinstance(matrix, pd.DataFrame) and not pd.api.types.is_numeric_dtype(matrix.columns)
+        if isinstance(matrix, pd.DataFrame) and "panel_size" in matrix.attrs:
+            given.setdefault("panel_size", matrix.attrs["panel_size"])
+        if by_name and inputs.get("snp") is not None:
+            del given["ld"]
         for name, column in self.COLUMNS.items():
             if column.role in ("effect", "error") and name not in given:
                 raise ValueError(f"{name} is required.")
@@ -64,6 +72,10 @@ class Batch:
         for name in ("exposure_scale", "outcome_scale"):
             if name in self.labels:
                 check_scales(name, self.labels[name].names)
+        if isinstance(matrix, pd.DataFrame) and "ld" not in self._columns:
+            # A file that was read without its row names has its rows in the columns' order.
+            unlabelled = pd.api.types.is_numeric_dtype(matrix.index)
+            self._columns["ld"] = self._aligned_ld(matrix.set_axis(matrix.columns) if unlabelled else matrix)
         if "snp" in self.labels and self.batch_shape.numel() and all(map(is_concrete, self._columns.values())):
             mask = once_each(self.labels["snp"], (*self.batch_shape, self.lengths["snp"]), self._aligned())
             if mask is not None:
@@ -238,18 +250,42 @@ class Batch:
         """A `DataLoader` takes a whole batch of rows at once."""
         return self[torch.tensor(positions, device=self.device)]
 
-    def with_ld(self, matrix: pd.DataFrame) -> Self:
-        """A copy with signed correlations from a matrix labelled by variant, such as `ld_matrix` gives."""
+    def with_ld(self, matrix: pd.DataFrame, panel_size: int | None = None) -> Self:
+        """A copy with signed correlations from a matrix labelled by variant, such as `ld_matrix` gives.
+
+        Labels with alleles, such as rs1_A_G, are turned to the variants' effect alleles. `panel_size` is the number of
+        people behind the matrix, which that of `ld_matrix` carries itself.
+        """
+        other = self.with_column("ld", self._aligned_ld(matrix))
+        if (panel_size := panel_size or matrix.attrs.get("panel_size")) is not None:
+            other._columns["panel_size"] = as_tensor("panel_size", panel_size, self.device)
+        return other
+
+    def _aligned_ld(self, matrix: pd.DataFrame) -> Tensor:
         if "snp" not in self.labels:
             raise ValueError(f"An LD matrix needs data with variant names, not this {self!r}.")
-        labels = self.labels["snp"] if self._ragged is None else self._labels_at(self._positions())["snp"]
-        codes, names = labels.codes, labels.names.map(canonical)
-        rows, columns = (axis.map(canonical).get_indexer(names)[codes] for axis in matrix.axes)
-        absent = ((rows < 0) | (columns < 0)) & (codes >= 0)
-        if absent.any():
-            raise ValueError(f"The LD matrix has no variant {labels.names[codes[absent][0]]}.")
+        labels = self.labels if self._ragged is None else self._labels_at(self._positions())
+        names = [name for name in ("snp", "effect_allele", "other_allele") if name in labels]
+        codes = np.stack(np.broadcast_arrays(*(labels[name].codes for name in names)), -1)
+        named = codes[..., 0] >= 0
+        distinct, which = np.unique(codes[named], axis=0, return_inverse=True)
+        variants = pd.DataFrame({name: labels[name].text(own) for name, own in zip(names, distinct.T, strict=True)})
+        (rows, row_signs), (columns, column_signs) = np.zeros((2, 2, *named.shape), dtype=np.int64)
+        for axis, places, signs in zip(matrix.axes, (rows, columns), (row_signs, column_signs), strict=True):
+            places[named], signs[named] = (each[which] for each in find_variants(axis, variants, "The LD matrix"))
         values = matrix.to_numpy(float)[rows[..., None], columns[..., None, :]]
-        return self.with_column("ld", torch.from_numpy(values).to(self.device))
+        return torch.from_numpy(values * row_signs[..., None] * column_signs[..., None, :]).to(self.device)
+
+    def independent(self, kept: Tensor) -> Self:
+        """A copy without LD, in which only the `kept` variants are used."""
+        other = self.with_column("mask", kept)
+        other._columns = {name: column for name, column in other._columns.items() if name not in ("ld", "panel_size")}
+        other.selection = (
+            Selection("given", r2=INDEPENDENT_R2)
+            if self.selection is None
+            else replace(self.selection, r2=INDEPENDENT_R2, kb=None)
+        )
+        return other
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Move to a device or convert to a floating type, with the arguments of `Tensor.to`."""

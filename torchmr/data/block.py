@@ -1,5 +1,6 @@
 """A part of a batch that fits in memory, in the form that methods compute on."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -114,6 +115,8 @@ class Block:
             for name in ("beta" + side, "se" + side):
                 columns[name] = torch.where(spread, columns[name], declared[name].fill)
             columns["used" + side], declared["used" + side] = flags.double(), PER_VARIANT
+        if (people := columns.pop("panel_size", None)) is not None and "ld" in columns:
+            columns["ld"] = _shrunk(columns["ld"], people, functools.reduce(torch.logical_and, used.values()))
         one, *others = (columns["used" + side] for side in used)
         n = (dot(one, *others) if others else one.sum(-1)).long().expand(self.index.shape)
         columns |= {"n_snps": n, "n_dropped": (one.shape[-1] if mask is None else mask.sum(-1)) - n}
@@ -171,3 +174,11 @@ class Block:
         if "ld" in columns:
             columns["ld"] = columns["ld"] + torch.diag_embed(~mask)
         return replace(self, columns=columns, declared={**self.declared, "slot": PER_VARIANT})
+
+
+def _shrunk(ld: Tensor, people: Tensor, used: Tensor) -> Tensor:
+    """(R + λI)/(1 + λ) for each chromosome. A small panel's errors would pass for information in R's inverse."""
+    linked = ((ld != 0) & used[..., None, :]).sum(-1)
+    scale = (1 + 0.5 * (linked / people[..., None]).sqrt()).rsqrt()
+    diagonal = torch.eye(ld.shape[-1], dtype=torch.bool, device=ld.device)
+    return torch.where(diagonal, ld, ld * scale[..., None] * scale[..., None, :])

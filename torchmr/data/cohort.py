@@ -45,6 +45,8 @@ class Cohort:
         0 or 1, for the exposure-by-group interaction. It is also a covariate.
     snp : optional
         Variant names. By default a DataFrame's columns.
+    effect_allele, other_allele : optional
+        Each variant's counted allele, and its other one.
     """
 
     def __init__(
@@ -56,6 +58,8 @@ class Cohort:
         *,
         group: Any = None,
         snp: Any = None,
+        effect_allele: Any = None,
+        other_allele: Any = None,
         exposure_name: Any = None,
         outcome_name: Any = None,
     ) -> None:
@@ -82,6 +86,7 @@ class Cohort:
         self._missing_below = -0.5 if _are_counts(self.genotypes) else -math.inf
         snp = getattr(genotypes, "columns", None) if snp is None else snp
         self.names = {"snp": snp, "exposure": exposure_name, "outcome": outcome_name}
+        self.names |= {"effect_allele": effect_allele, "other_allele": other_allele}
         self._known: dict[bool, tuple[Tensor, Design]] = {}
 
     def _checked_shape(self) -> torch.Size:

@@ -59,6 +59,7 @@ def _annotations(side: str, axes: tuple[str, ...] = SNP) -> dict[str, Column]:
 _SHARED = {
     "mask": Column("mask", fill=0.0, repeats=True),
     "ld": Column("correlation", ("snp", "snp"), fill=0.0),
+    "panel_size": Column("design", ()),
     "pos": Column("annotation", fill=0.0, spellings=("pos_exposure",)),
 }
 PAIRS: Declared = {
@@ -67,6 +68,9 @@ PAIRS: Declared = {
     **_SHARED,
     **_annotations("_exposure"),
     **_annotations("_outcome"),
+    # Of a disease whose effects are log odds. In a block, 0 is a disease without one, and NaN is no disease.
+    "prevalence_exposure": Column("annotation", side="_exposure", fill=math.nan, repeats=True),
+    "prevalence_outcome": Column("annotation", side="_outcome", fill=math.nan, repeats=True),
     "rho": Column("correlation", fill=0.0, repeats=True),
 }
 GROUPED: Declared = {

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 INSTRUMENTS, REGION = "instruments", "region"
+INDEPENDENT_R2, INDEPENDENT_KB = 0.01, 1000  # clumping at least this strict leaves no LD that matters
 BackgroundKind = Literal["pruned", "unpruned"]
 
 
@@ -23,6 +24,10 @@ class Selection:
     p: float | None = None
     r2: float | None = None
     kb: float | None = None
+
+    @property
+    def independent(self) -> bool:
+        return self.r2 is not None and self.r2 <= INDEPENDENT_R2 and (self.kb is None or self.kb >= INDEPENDENT_KB)
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class Needs:
     region : bool
         Whether it takes every variant of the exposure's region instead of instruments.
     ld : "refused", "optional" or "required"
+        A method that refuses LD is given an independent subset of correlated variants.
     background : "pruned" or "unpruned", optional
         Random variants of the same studies, which reach `Method.prepare` if there are any.
     columns, optional_columns

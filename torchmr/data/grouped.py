@@ -39,7 +39,7 @@ class GroupedPairs(Batch):
         Names.
     n_exposure, eaf_exposure : [..., snp], optional
     n_outcome, eaf_outcome : [..., snp, study], optional
-    exposure_scale, outcome_scale, chrom, pos, effect_allele, other_allele, selection : optional
+    panel_size, exposure_scale, outcome_scale, chrom, pos, effect_allele, other_allele, selection : optional
         As for `Pairs`.
     """
 
@@ -65,6 +65,7 @@ class GroupedPairs(Batch):
         *,
         noise_corr: Any = None,
         ld: Any = None,
+        panel_size: Any = None,
         studies: Sequence[str] | None = None,
         exposure: Any = None,
         outcome: Any = None,
@@ -96,7 +97,7 @@ class GroupedPairs(Batch):
         inputs |= {"proportion": proportion, "noise_corr": noise_corr}
         inputs |= {"exposure": exposure, "outcome": outcome, "snp": snp, "selection": selection}
         inputs |= {"chrom": chrom, "pos": pos, "effect_allele": effect_allele, "other_allele": other_allele}
-        self._store(inputs)
+        self._store(inputs | {"panel_size": panel_size})
         self.studies = self._axis_names("study", studies)
         self._check_shares()
         if self.noise_corr is not None:

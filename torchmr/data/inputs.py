@@ -12,7 +12,7 @@ class Inputs:
 
     sets: dict[str, Batch]
     backgrounds: dict[str, Batch] = field(default_factory=dict)
-    # The same variants with their LD, where it came with the table and only some of the methods may take it.
+    # The same variants with their LD, where that came with the table. Strictly clumped ones can do without.
     linked: dict[str, Batch] = field(default_factory=dict)
 
     @property
@@ -24,7 +24,9 @@ class Inputs:
         if name not in self.sets:
             name = next(iter(self.sets))
             _check_selection(needs, method, self.main.selection, name)
-        if needs.ld != "refused" and name in self.linked:
+        selection = self.sets[name].selection
+        independent = needs.region or (selection is not None and selection.independent)
+        if name in self.linked and (needs.ld != "refused" or not independent):
             return self.linked[name]
         return self.sets[name]
 

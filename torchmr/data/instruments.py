@@ -94,7 +94,7 @@ class Instruments:
     def _annotations(self) -> dict[str, np.ndarray]:
         table, numbers = self.table, {}
         # Most methods never read these, so a column that holds other things is as if it were absent.
-        doubtful = {f"{kind}_{trait}": () for trait in self.traits for kind in ("n", "eaf")}
+        doubtful = {f"{kind}_{trait}": () for trait in self.traits for kind in ("n", "eaf", "prevalence")}
         for name, spellings in (doubtful | {"pos": PAIRS["pos"].spellings}).items():
             if found := table.first_of([name, *spellings]):
                 with suppress(TableError):

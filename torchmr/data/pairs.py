@@ -30,7 +30,10 @@ class Pairs(Batch):
     n_exposure, n_outcome : number or [..., snp], optional
         Sample sizes.
     ld : [..., snp, snp], optional
-        Signed correlations between the variants. A method that assumes independent variants refuses it.
+        Signed correlations between the variants. A labelled matrix is matched to `snp` and the alleles. A method that
+        assumes independent variants takes an independent subset.
+    panel_size : number, optional
+        The people in the reference panel that `ld` is from, to allow for its sampling error.
     rho : number or [..., snp], optional
         The correlation of the two studies' errors, from overlapping samples. LOVA and PCMR use it.
     exposure, outcome : text or [...], optional
@@ -41,6 +44,8 @@ class Pairs(Batch):
         The effect allele's frequency in each study.
     exposure_scale, outcome_scale : text or [...], optional
         "log_odds", "linear" or "standardised".
+    prevalence_exposure, prevalence_outcome : number, optional
+        A disease's share of the population, for Steiger's test of log odds.
     chrom, pos, effect_allele, other_allele : [..., snp], optional
         Where each variant is, and its alleles.
     selection : Selection, optional
@@ -72,6 +77,7 @@ class Pairs(Batch):
         n_exposure: Any = None,
         n_outcome: Any = None,
         ld: Any = None,
+        panel_size: Any = None,
         rho: Any = None,
         exposure: Any = None,
         outcome: Any = None,
@@ -80,6 +86,8 @@ class Pairs(Batch):
         eaf_outcome: Any = None,
         exposure_scale: Any = None,
         outcome_scale: Any = None,
+        prevalence_exposure: Any = None,
+        prevalence_outcome: Any = None,
         chrom: Any = None,
         pos: Any = None,
         effect_allele: Any = None,
@@ -92,7 +100,8 @@ class Pairs(Batch):
         inputs |= {"n_outcome": n_outcome, "eaf_outcome": eaf_outcome, "outcome_scale": outcome_scale}
         inputs |= {"exposure": exposure, "outcome": outcome, "snp": snp, "selection": selection}
         inputs |= {"chrom": chrom, "pos": pos, "effect_allele": effect_allele, "other_allele": other_allele}
-        self._store(inputs)
+        inputs |= {"prevalence_exposure": prevalence_exposure, "prevalence_outcome": prevalence_outcome}
+        self._store(inputs | {"panel_size": panel_size})
         # Tensors may be a network's output, and are never read back from their device for this.
         from_arrays = not any(isinstance(inputs[name], Tensor) for name in self._columns)
         if from_arrays and outcome_scale is None and self.batch_shape.numel() and is_concrete(self.beta_outcome):

@@ -31,6 +31,7 @@ class Status(IntEnum):
     INPUT_ERROR = 20
     SAME_STUDY = 21
     INCOMPLETE_VARIANTS = 22
+    CORRELATED_VARIANTS = 23
 
     @property
     def label(self) -> str:
@@ -60,14 +61,15 @@ _MEANINGS = {
     Status.POOR_MIXING: "the chains disagree or have too few effective draws, so the numbers are unreliable",
     Status.DIVERGENT: "over 0.5% of the sampler's trajectories diverged, so the numbers may be biased",
     Status.TOO_FEW_VALID: "too few variants were judged valid, which includes being strong enough",
-    Status.AMBIGUOUS: "another slope has more valid variants, or stronger ones; see the 'alternative' row",
+    Status.AMBIGUOUS: "another slope has about as many valid variants, or stronger ones; see the 'alternative' row",
     Status.NO_SAMPLE_SIZE: "the method needs sample sizes, and some are missing",
     Status.TOO_FEW_PEOPLE: "there are no more people with complete data than instruments and covariates",
     Status.NO_TIPPING_POINT: "no value of the parameter brings the estimate to 0",
     Status.NOT_APPLICABLE: "the pair has no such term, and the table no such row",
     Status.COLLINEAR: "the exposure effects cannot be told apart from each other, or from an intercept",
-    Status.WEAK_INSTRUMENTS: "the exposure effects are no larger than their errors would make them",
+    Status.WEAK_INSTRUMENTS: "the variants are too weak for this method, so any estimate is biased",
     Status.INPUT_ERROR: "a file of the pair could not be read or matched; the reason says why",
     Status.SAME_STUDY: "the exposure and the outcome are the same study",
-    Status.INCOMPLETE_VARIANTS: "some variants lack a value that the method needs, such as a position or frequency",
+    Status.INCOMPLETE_VARIANTS: "some variants lack a value that the method needs, such as a frequency or prevalence",
+    Status.CORRELATED_VARIANTS: "close variants were fitted as independent; clump them, or give their LD",
 }

@@ -81,8 +81,11 @@ def sections(
                 if row["method"] == method
             }
             remarks += [f"{method}: {note}" for note in own_remarks.on(own)]
-        if rows[0]["n_dropped"]:
-            remarks.append(f"Variants left out: {rows[0]['n_dropped']}.")
+        if thinned := {row["method"]: row for row in rows if row.get("n_correlated", 0) > 0}:
+            lost = counted(int(next(iter(thinned.values()))["n_correlated"]), "variant")
+            remarks.append(f"{', '.join(thinned)}: cannot use LD, and so left out {lost} in LD with a stronger one.")
+        if dropped := rows[0]["n_dropped"] - int(np.nan_to_num(rows[0].get("n_correlated", 0))):
+            remarks.append(f"Variants left out: {dropped}.")
         troubles = dict.fromkeys(row["status"] for row in rows if row["status"] != Status.OK.label)
         remarks += [f"{status}: {Status[status.upper()].meaning}." for status in troubles]
         title = _arrow(rows[0])

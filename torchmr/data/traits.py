@@ -40,7 +40,7 @@ class Traits(Batch):
         Sample sizes, which may be one for each trait, and the effect allele's frequencies.
     scales : optional
         Each trait's scale: "log_odds", "linear", "standardised" or None.
-    ld, chrom, pos, effect_allele, other_allele, selection : optional
+    ld, panel_size, chrom, pos, effect_allele, other_allele, selection : optional
         As for `Pairs`.
     """
 
@@ -70,6 +70,7 @@ class Traits(Batch):
         n: Any = None,
         eaf: Any = None,
         ld: Any = None,
+        panel_size: Any = None,
         scales: Sequence[str | None] | None = None,
         chrom: Any = None,
         pos: Any = None,
@@ -81,7 +82,7 @@ class Traits(Batch):
         inputs = {"beta": beta, "se": se, "noise_corr": noise_corr, "mask": mask, "n": n, "eaf": eaf, "ld": ld}
         inputs |= {"exposure": exposure, "outcome": outcome, "snp": snp, "selection": selection}
         inputs |= {"chrom": chrom, "pos": pos, "effect_allele": effect_allele, "other_allele": other_allele}
-        self._store(inputs)
+        self._store(inputs | {"panel_size": panel_size})
         self.names = self._axis_names("trait", names)
         self.stages = self._checked(range(len(self.names)) if stages is None else stages)
         self.scales = (None,) * len(self.names) if scales is None else tuple(scales)

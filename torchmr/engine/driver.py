@@ -17,6 +17,7 @@ from torchmr.data.pairs import Pairs
 from torchmr.data.result import PerVariant, Result
 from torchmr.data.status import Status, flag
 from torchmr.engine.fitter import BlockFitter, Fit, Job
+from torchmr.engine.independence import crowded, independent_subset, may_be_correlated
 from torchmr.engine.terms import Columns, blank, no_answer
 from torchmr.inference.execution import Plan
 
@@ -39,7 +40,41 @@ def run(
     inputs: Mapping[str, Any] | None = None,
 ) -> list[Result]:
     """Run one method, or several that take the same kind of block, so that each block is made once."""
-    seed, inputs = seed_number(seed), inputs or {}
+    if isinstance(data, Batch) and data.has("ld") and methods[0].needs.ld == "refused":
+        check_data(methods[0], data)
+        subset, lost = independent_subset(data)
+        return [_of_subset(result, lost) for result in run(methods, subset, seed, device, compile, brief, inputs)]
+    results = _run(methods, data, seed_number(seed), device, compile, brief, inputs or {})
+    if torch.compiler.is_compiling() or not may_be_correlated(data) or data.transformed:
+        return results
+    close = crowded(data)
+    return [
+        each if method.needs.region else _doubted(each, close) for method, each in zip(methods, results, strict=True)
+    ]
+
+
+def _of_subset(result: Result, lost: Tensor) -> Result:
+    terms = {term: columns | {"n_correlated": lost.to(result.data.dtype)} for term, columns in result.terms.items()}
+    return replace(result, terms=terms, n_dropped=result.n_dropped + lost)
+
+
+def _doubted(result: Result, close: Tensor) -> Result:
+    terms = {
+        term: columns | {"status": flag(Status.CORRELATED_VARIANTS, close, columns["status"])}
+        for term, columns in result.terms.items()
+    }
+    return replace(result, terms=terms)
+
+
+def _run(
+    methods: Sequence[BlockFitter],
+    data: Batch,
+    seed: int,
+    device: str | torch.device | None,
+    compile: bool | None,
+    brief: bool,
+    inputs: Mapping[str, Any],
+) -> list[Result]:
     for method in methods:
         check_data(method, data)
         for name in set(inputs) - ({"background"} if method.needs.background else set()):
@@ -131,11 +166,16 @@ def check_data(method: BlockFitter, data: Any) -> None:
         raise TypeError(
             f"{method.name} needs {kind.__name__}, not {type(data).__name__}. See help(mr.{kind.__name__})."
         )
-    if data.has("ld") and needs.ld == "refused":
-        raise ValueError(f"{method.name} assumes independent variants. Clump them, and leave out ld.")
     required = [*needs.columns, "ld"] if needs.ld == "required" else needs.columns
     if absent := [name for name in required if not data.has(name)]:
         raise ValueError(f"{method.name} needs {' and '.join(absent)} with its data.")
+
+
+def check_whole(method: BlockFitter, data: Any) -> None:
+    """For a likelihood, which takes its variants as they are."""
+    check_data(method, data)
+    if isinstance(data, Batch) and data.has("ld") and method.needs.ld == "refused":
+        raise ValueError(f"{method.name}'s likelihood assumes independent variants. Clump them, and leave out ld.")
 
 
 def data_class(method: BlockFitter | type[BlockFitter]) -> Any:

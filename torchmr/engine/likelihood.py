@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchmr.data.batch import Batch
 from torchmr.data.block import Block
 from torchmr.data.weights import weighted
-from torchmr.engine.driver import check_data
+from torchmr.engine.driver import check_whole
 from torchmr.engine.method import Method
 
 
@@ -22,11 +22,11 @@ class Likelihood(nn.Module):
 
     def __init__(self, method: Method, data: Batch) -> None:
         super().__init__()
-        check_data(method, data)
+        check_whole(method, data)
         self.method, self.batch_shape = method, data.batch_shape
 
     def forward(self, data: Batch, weights: Any = None) -> Tensor:
-        check_data(self.method, data)
+        check_whole(self.method, data)
         if data.batch_shape != self.batch_shape:
             raise ValueError(
                 f"This likelihood has parameters for a batch of shape {list(self.batch_shape)}, but the data's "

@@ -10,6 +10,7 @@ from torchmr.data.block import dot
 from torchmr.data.summary import Row, number
 
 REWEIGHTINGS = 10
+LEAST_F = 10  # the usual bound on weak instruments
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ from torchmr.data.status import Status, flag
 from torchmr.inference.tails import Z_95, normal_log_p, t_95, t_log_p
 
 Columns = dict[str, Tensor]
+FEW = 20  # degrees of freedom; with more, a test at 0.05 that refers to the normal rejects at most 6.5%
 
 
 def p_columns(log_p: Tensor, prefix: str = "") -> Columns:
@@ -24,11 +25,32 @@ def normal_term(estimate: Tensor, se: Tensor, log_p: Tensor | None = None) -> Co
     return {"estimate": estimate, "se": se, **interval, **test}
 
 
-def t_term(estimate: Tensor, se: Tensor, df: Tensor) -> Columns:
-    """The standard columns for an estimate referred to the t distribution."""
+def t_term(estimate: Tensor, se: Tensor, df: Tensor | None) -> Columns:
+    """The standard columns for an estimate referred to the t distribution, or without `df` to the normal."""
+    if df is None:
+        return normal_term(estimate, se)
     half = t_95(df) * se
     interval = {"ci_low": estimate - half, "ci_high": estimate + half}
     return {"estimate": estimate, "se": se, **interval, **p_columns(t_log_p(estimate / se, df))}
+
+
+def spread_df(df: Tensor, widening: Tensor) -> Tensor | None:
+    """The degrees of freedom of a variance that the spread of a few variants multiplied by `widening`.
+
+    Only the part above 1 is estimated, so they are infinite without it, and fall to `df` as it comes to dominate.
+    None says that all are infinite.
+    """
+    many = df > FEW
+    if many.is_cpu and is_concrete(many) and many.all():
+        return None
+    widening = widening.detach()
+    own = (df * widening / (widening - 1)).floor()
+    return own.masked_fill(many | (df < 1) | ~(widening > 1) | (own > 1000), math.inf)
+
+
+def only_estimate(columns: Columns) -> Columns:
+    """Where the standard error has no gradient, one through the estimate alone would be wrong for the rest."""
+    return {name: value if name == "estimate" else value.detach() for name, value in columns.items()}
 
 
 def screen_exposure(block: Block, status: Tensor) -> Tensor:

@@ -181,7 +181,9 @@ class _Chooser:
             table = _trusted(table)
             if kind["ld"] and panel is not None:
                 kept = table["dropped"].isna().to_numpy()
-                matrices[kind["name"]], reasons = signed_ld(table[kept], panel, self.settings.palindromes)
+                matrices[kind["name"]], reasons = signed_ld(
+                    table[kept], panel, self.settings.palindromes, self.settings.missing
+                )
                 table = table.assign(unsigned=pd.Series(reasons, table.index[kept], "string"))
             sets.append(Selected(table, 0 if each is None else each.linked))
         if panel is not None:

@@ -67,7 +67,7 @@ def prepare(
     background : int, optional
         How many random variants of the panel to draw for a background, before they are pruned for LD.
     ld_matrix : bool
-        Also give the instruments' signed correlations.
+        Also give the instruments' signed correlations, as is always done if `r2` or `kb` leaves them correlated.
     proportion, stages : optional
         For int2MR and FLOW-MR, so that a fit need not be told again.
 
@@ -152,17 +152,23 @@ def prepare_studies(
     tables = {role: _finished(table, grid, joint, side_by_side, columns) for role, table in tables.items()}
     for place, variant_set in enumerate(settings.sets):
         if variant_set["ld"] and context.panel is not None:
-            tables[ld_role(place)] = correlations(tables[set_role(place)], context.panel, palindromes)
+            tables[ld_role(place)] = correlations(tables[set_role(place)], context.panel, palindromes, missing)
     main = tables[set_role(0)]
     main.attrs["dropped"] = log_dropped(main[~main["dropped"].isin([NO_VARIANTS])])
 
-    record = {"torchmr": __version__, **asdict(settings), "region": region, "relations": relations}
+    record = {
+        "torchmr": __version__,
+        **asdict(settings),
+        "region": region,
+        "ld_matrix": ld_matrix,
+        "relations": relations,
+    }
     record["panel"] = panel.name if isinstance(panel, Panel) else panel and os.fspath(panel)
     record["exposures"] = [columns.get(name, name) for name in grid.exposure_studies]
     record["separate_exposures"] = len(grid.exposures)
     record["outcomes"] = [columns.get(name, name) for name in grid.outcome_entry(0)["studies"]]
     if context.panel is not None:
-        files = context.panel.paths
+        files, record["panel_size"] = context.panel.paths, context.panel.people
         inputs += [{"role": "panel", "name": file.name, "file": absolute(file), "sha256": None} for file in files]
     record |= {"dropped": main.attrs["dropped"], "inputs": inputs}
     return Prepared(tables, record)

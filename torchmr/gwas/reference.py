@@ -21,28 +21,39 @@ MOST_PROXIES = 50  # for each variant
 BACKGROUND_R2, BACKGROUND_KB = 0.1, 500
 
 
-def ld_matrix(variants: pd.DataFrame, panel: PanelSource, palindromes: Policy = defaults.PALINDROMES) -> pd.DataFrame:
+def ld_matrix(
+    variants: pd.DataFrame,
+    panel: PanelSource,
+    palindromes: Policy = defaults.PALINDROMES,
+    missing: str = defaults.MISSING,
+) -> pd.DataFrame:
     """The genotypes' correlations in the panel, signed for each variant's `effect_allele`, and labelled by `snp`.
 
     It takes index variants or an instrument table, without the rows that are `dropped`. Variants on different
-    chromosomes get exactly 0.
+    chromosomes get exactly 0, and so do those that the panel lacks if they were clumped with `missing="distance"`.
+    Give the DataFrame itself to `Pairs` or `with_ld`: its `attrs["panel_size"]` lets a fit allow for the panel's size.
     """
     panel = Panel.open(panel)
     frequency = next((name for name in variants if str(name).startswith("eaf")), "eaf")
     table = completed(variants.rename(columns={frequency: "eaf"}), "The table", ["effect_allele"])
     table = table[table["dropped"].isna()].drop_duplicates(["snp", "effect_allele"]).reset_index(drop=True)
-    if not table["snp"].is_unique:
-        raise ValueError("An LD matrix needs each variant to have one effect allele.")
-    matrix, reasons = signed_ld(table, panel, palindromes)
+    names = table["snp"]
+    if not names.is_unique:  # exposures differ in their effect alleles
+        names = names.mask(names.duplicated(keep=False), names + "_" + table["effect_allele"])
+    matrix, reasons = signed_ld(table, panel, palindromes, missing)
     for snp, reason in zip(table["snp"], reasons, strict=True):
         if reason:
             raise ValueError(
                 f"The LD of {snp} has no known sign: {reason}. Leave it out, or choose another palindrome policy."
             )
-    return pd.DataFrame(matrix, index=table["snp"].tolist(), columns=table["snp"].tolist())
+    labelled = pd.DataFrame(matrix, index=names.tolist(), columns=names.tolist())
+    labelled.attrs["panel_size"] = panel.people
+    return labelled
 
 
-def signed_ld(table: pd.DataFrame, panel: Panel, palindromes: Policy) -> tuple[np.ndarray, list[str | None]]:
+def signed_ld(
+    table: pd.DataFrame, panel: Panel, palindromes: Policy, missing: str
+) -> tuple[np.ndarray, list[str | None]]:
     """The correlations of a completed table's variants, and for any that has none, why."""
     if len(table) > MOST_LINKED:
         raise ValueError(f"An LD matrix takes up to {MOST_LINKED:,} variants, not {len(table):,}.")
@@ -61,7 +72,12 @@ def signed_ld(table: pd.DataFrame, panel: Panel, palindromes: Policy) -> tuple[n
         else:
             reasons.append(each.reason or (None if size else "it does not vary in the panel"))
     scaled = centred * (matches.sign / np.where(sizes > 0, sizes, 1))[:, None]
-    return scaled @ scaled.T * (panel.chrom[rows, None] == panel.chrom[rows]), reasons
+    matrix = scaled @ scaled.T * (panel.chrom[rows, None] == panel.chrom[rows])
+    if missing == "distance":  # which has left these far from all the others
+        alone = (rows < 0) | (panel.planes(rows)[1] < LEAST_COPIES)
+        matrix = np.where(alone[:, None] | alone, np.eye(len(rows)), matrix)
+        reasons = [None if is_alone else reason for is_alone, reason in zip(alone, reasons, strict=True)]
+    return matrix, reasons
 
 
 def find_proxies(variants: pd.DataFrame, panel: PanelSource, r2: float = 0.8, kb: float = 500) -> pd.DataFrame:

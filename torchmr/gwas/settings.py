@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchmr import defaults
-from torchmr.data.declarations import INSTRUMENTS, Needs
+from torchmr.data.declarations import INSTRUMENTS, Needs, Selection
 from torchmr.data.options import between, one_of, seed_number, whole_number
 
 
@@ -53,6 +53,9 @@ class Settings:
             for each in sorted(needs, key=lambda each: each.variant_set != INSTRUMENTS) or [Needs()]
         }
         next(iter(sets.values()))["ld"] |= ld_matrix
+        r2, kb = between("r2", r2, 0, 1, ends=True), between("kb", kb, 0, math.inf)
+        if has_panel and not Selection("exposure", p, r2, kb).independent:
+            sets = {name: each | {"ld": each["ld"] or not each["region"]} for name, each in sets.items()}
         kinds: list[str] = sorted({each.background for each in needs if each.background})
         if background is None:
             background = defaults.BACKGROUND_VARIANTS if kinds and has_panel else 0
@@ -67,8 +70,8 @@ class Settings:
                 raise ValueError(f"{what} a reference panel. Give one with --ld.")
         return cls(
             p,
-            between("r2", r2, 0, 1, ends=True),
-            between("kb", kb, 0, math.inf),
+            r2,
+            kb,
             one_of("missing", missing, "drop", "distance"),
             one_of("palindromes", palindromes, "frequency", "forward", "drop"),
             None if proxy_r2 is None else between("proxy_r2", proxy_r2, 0.1, 1, ends=True),

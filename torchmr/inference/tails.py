@@ -59,9 +59,29 @@ def chi2_log_p(statistic: Tensor, df: Tensor) -> Tensor:
     return log_p
 
 
-@_opaque
 def t_log_p(t: Tensor, df: Tensor) -> Tensor:
-    """log P(|T(df)| > |t|)."""
+    """log P(|T(df)| > |t|), which is differentiable in t. An infinite df gives the normal's."""
+    log_p = student_log_p(t, df)
+    if not (t.requires_grad or torch.compiler.is_compiling() or torch._C._functorch.is_functorch_wrapped_tensor(t)):
+        return log_p
+    # The tail between t and a fixed copy of itself has no width, but by Simpson's rule it has the right derivatives.
+    known, normal = log_p.isfinite() & df.isfinite(), log_p.isfinite() & df.isinf()
+    size, df = torch.where(known | normal, t, 1.0).abs(), torch.where(known, df.double(), 1.0)
+    fixed = size.detach()
+    offset = ((df + 1) / 2).lgamma() - (df / 2).lgamma() - (df * math.pi).log() / 2 - torch.where(known, log_p, 0.0)
+    points = (fixed, (fixed + size) / 2, size)
+    first, middle, last = ((offset - (df + 1) / 2 * (at.square() / df).log1p()).exp() for at in points)
+    return torch.where(normal, normal_log_p(size), log_p + ((fixed - size) * (first + 4 * middle + last) / 3).log1p())
+
+
+@_opaque
+def student_log_p(t: Tensor, df: Tensor) -> Tensor:
+    if (finite := df.isfinite()).all():
+        return _finite_log_p(t, df)
+    return normal_log_p(t).masked_scatter(finite, _finite_log_p(t[finite], df[finite]))
+
+
+def _finite_log_p(t: Tensor, df: Tensor) -> Tensor:
     if t.is_cuda and t.numel() > COPIED_UP_TO:
         return _t_by_fraction(t.abs(), df)
     from scipy.special import stdtr
@@ -89,9 +109,10 @@ def _t_by_fraction(t: Tensor, df: Tensor) -> Tensor:
 
 @_opaque
 def t_95(df: Tensor) -> Tensor:
-    """Half the width of a 95% t interval, for whole degrees of freedom."""
+    """Half the width of a 95% t interval, for whole or infinite degrees of freedom."""
     from scipy.special import stdtrit
 
-    whole = df.long().clamp(min=1)
+    whole = df.nan_to_num(1, 1).long().clamp(min=1)
     low, high = map(int, whole.aminmax()) if whole.numel() else (1, 0)
-    return torch.as_tensor(stdtrit(range(low, high + 1), 0.975), dtype=torch.float64, device=df.device)[whole - low]
+    table = torch.as_tensor(stdtrit(range(low, high + 1), 0.975), dtype=torch.float64, device=df.device)
+    return table[whole - low].masked_fill(df.isinf(), Z_95)

@@ -28,6 +28,7 @@ BGZF_MARK = b"BC\x02\x00"
 BGZF_END = BGZF_MARK + b"\x1b\x00\x03" + bytes(9)  # the empty block that closes a BGZF file
 NO_TABLE = re.compile(r"(?i)(^|/)(\.[^/.]|__MACOSX|read_?me|licen[cs]e|md5)|\.(tbi|csi|md5|log|pdf|ya?ml|json)$")
 CHROMOSOME = re.compile(r"(?i)(?<![a-z])chr(?:om(?:osome)?)?[_.-]?(?:\d\d?|XY?|Y|MT?|PAR[12]?)(?![a-z0-9])")
+MOST_LOST = 2  # chromosomes; a study without more of them was cut down on purpose
 BLOCK = 1 << 20
 
 
@@ -85,11 +86,7 @@ def _joined(path: Path) -> Generator[bytes]:
     """The chromosomes' files one after another, under the header of the first."""
     with _members(path) as members:
         names, header = [name for name in members if not NO_TABLE.search(name)], None
-        if len({CHROMOSOME.sub("", name) for name in names}) != 1:
-            raise TableError(
-                f"{path} holds {len(names)} files ({', '.join(names[:5])}) that are not one study's chromosomes, "
-                "whose names would differ only as chr1 and chr2 do. Name the file to read, unpacked."
-            )
+        _check_chromosomes(path, names)
         for name in names:
             with members[name]() as packed, _inflated(PurePath(name), packed) as inflated:
                 stream = io.BufferedReader(inflated)
@@ -103,6 +100,24 @@ def _joined(path: Path) -> Generator[bytes]:
                 while block := stream.read(BLOCK):
                     yield (last := block)
                 yield b"" if last.endswith(b"\n") else b"\n"
+
+
+def _check_chromosomes(path: Path, names: list[str]) -> None:
+    kinds = {CHROMOSOME.sub("", name): name for name in names}
+    if len(kinds) != 1:
+        raise TableError(
+            f"{path} holds {' and '.join(list(kinds.values())[:4]) or 'no files of its own'}, which are not one "
+            "study's chromosomes: their names would differ only as chr1 and chr2 do. Name the file to read, unpacked."
+        )
+    numbers = {
+        int(digits) for name in names for token in CHROMOSOME.findall(name) for digits in re.findall(r"\d+", token)
+    }
+    lacking = sorted(set(range(1, 23)) - numbers)
+    if 0 < len(lacking) <= MOST_LOST:
+        raise TableError(
+            f"{path} has no file for chromosome {', '.join(map(str, lacking))}. Download it again, or if it is "
+            "left out on purpose, add a file with only the header."
+        )
 
 
 class _Blocks(io.RawIOBase):

@@ -74,7 +74,7 @@ class GridBatches:
         labels |= pair_scales(by_study, self.outcomes)
         return build(self.kind, self.relations, VariantRows(per_pair, numbers, labels, shared_scales(by_study)))
 
-    def with_ld(self, batch: Batch, variant_set: int) -> Batch:
+    def with_ld(self, batch: Batch, variant_set: int, panel_size: int) -> Batch:
         """A copy of one of the `variants` batches with its LD."""
         width, start = batch.lengths["snp"], 0
         matrices = np.zeros((len(self.pairs), width, width))
@@ -83,7 +83,8 @@ class GridBatches:
             assert whole is not None
             used = np.flatnonzero(self.used[variant_set][start : start + len(whole)])
             matrices[place, : len(used), : len(used)], start = whole[np.ix_(used, used)], start + len(whole)
-        return batch.with_column("ld", torch.from_numpy(matrices))
+        people = torch.tensor(float(panel_size), dtype=torch.float64, device="cpu")
+        return batch.with_column("ld", torch.from_numpy(matrices)).with_column("panel_size", people)
 
     def background(self, random: pd.DataFrame, kind: str) -> Batch:
         found = [self.grid.background(pair, random, kind) for pair in self.pairs.tolist()]

@@ -47,13 +47,14 @@ def read_people(
         rows = _join(table, names[0], pd.Index(bed.fid), pd.Index(bed.iid), path)
         chosen = _choose(pd.Index(bed.sid), snps, path, most_variants)
         genotypes, ids = bed.read(np.s_[:, chosen], dtype="int8", order="C"), bed.sid[chosen]
+        alleles = {"effect_allele": bed.allele_1[chosen], "other_allele": bed.allele_2[chosen]}
     x, y, *others = (np.append(_phenotype(table, name, missing), np.nan)[rows] for name in names[1:])
     if missing is not None:
         x, y = _case_control(x, exposure), _case_control(y, outcome)
     groups = others.pop() if group else None
     adjusted = np.column_stack(others) if others else None
     people = {"genotypes": genotypes, "exposure": x, "outcome": y, "covariates": adjusted, "group": groups}
-    return people | {"snp": ids, "exposure_name": exposure, "outcome_name": outcome}
+    return people | alleles | {"snp": ids, "exposure_name": exposure, "outcome_name": outcome}
 
 
 def _join(table: Table, column: str, families: pd.Index, people: pd.Index, path: Path) -> np.ndarray:

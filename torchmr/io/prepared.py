@@ -30,7 +30,6 @@ from torchmr.io.relations import build, make_relations
 from torchmr.io.tables import File, as_table, read_correlations
 
 log = logging.getLogger("torchmr")
-INDEPENDENT_R2 = 0.01
 
 
 def set_role(place: int) -> str:
@@ -129,10 +128,12 @@ class Prepared:
             raise ValueError(f"{record_file(path)} is damaged. Prepare the table again, or delete that.") from None
         files = record.get("files") if "torchmr" in record and isinstance(record, dict) else None
         if files and path.is_file() and checksum(path) != files[set_role(0)][1]:
-            caution(
-                f"{path} has changed since it was prepared, so {record_file(path).name} and its files are not used."
-            )
-            files = None
+            # Without their LD, what is left of correlated variants would pass for independent.
+            linked = ld_role(0) in files and not selection_of(record, 0).independent
+            rest = "only its LD matrix is" if linked else "none of its files is"
+            caution(f"{path} has changed since it was prepared, so of {record_file(path).name}, {rest} used.")
+            files = {ld_role(0): files[ld_role(0)]} if linked else None
+            record = {key: record[key] for key in ("panel_size", "ld_matrix") if key in record} | {"files": files}
         if not files:
             return cls({set_role(0): path})
         return cls({role: path.parent / name for role, (name, _) in files.items()} | {set_role(0): path}, record)
@@ -161,8 +162,8 @@ class Prepared:
         roles = {set_role(0), *self.given, *(background_role(each.background) for each in needs if each.background)}
         for each in needs:
             place = self.sets.index(each.variant_set) if each.variant_set in self.sets else 0
-            roles |= {set_role(place)} if each.ld == "refused" else {set_role(place), ld_role(place)}
-            check_independence(each, self.settings.get("r2", 0), ld_role(place) in self.tables)
+            unused = each.ld == "refused" and (selection := self.selection(place)) and selection.independent
+            roles |= {set_role(place)} if unused else {set_role(place), ld_role(place)}
         tables = {role: table for role, table in self.tables.items() if role in roles}
         written = {role: found for role, (_, found) in self.settings.get("files", {}).items() if role not in self.given}
         for role in set(written) & set(tables):
@@ -197,7 +198,16 @@ class Prepared:
         return table
 
     def selection(self, place: int) -> Selection | None:
-        return selection_of(self.settings, place) if self.settings else None
+        return selection_of(self.settings, place) if "sets" in self.settings else None
+
+    def correlations(self, place: int) -> pd.DataFrame:
+        """An LD matrix, which carries its panel's size if `prepare` made it."""
+        source = self.tables[ld_role(place)]
+        matrix, written = read_correlations(source), self.settings.get("files", {}).get(ld_role(place))
+        recorded = written and "panel_size" in self.settings and not isinstance(source, pd.DataFrame)
+        if recorded and checksum(Path(source).expanduser()) == written[1]:
+            matrix.attrs["panel_size"] = self.settings["panel_size"]
+        return matrix
 
     def inputs(self, kind: type[Batch], relations: Mapping[str, Any], tidy: dict[str, Any] | None = None) -> Inputs:
         """The batches. A `tidy` dictionary is given each table's checked rows, by its role, for storing."""
@@ -217,7 +227,7 @@ class Prepared:
                 inputs.sets[name] = read(set_role(place), lambda table: build(kind, relations, table))
                 inputs.sets[name].selection = self.selection(place)
             if ld_role(place) in self.tables:
-                with_ld = inputs.sets[name].with_ld(read_correlations(self.tables[ld_role(place)]))
+                with_ld = inputs.sets[name].with_ld(self.correlations(place))
                 (inputs.sets if ld_role(place) in self.given else inputs.linked)[name] = with_ld
         for background_kind in ("pruned", "unpruned"):
             if (role := background_role(background_kind)) in self.tables:
@@ -272,15 +282,6 @@ def _one_outcome(table: Table, name: str) -> pd.DataFrame:
     return frame.assign(dropped=frame[f"dropped_{name}"]) if f"dropped_{name}" in frame else frame
 
 
-def check_independence(needs: Needs, r2: float, has_ld: bool) -> None:
-    """Caution against variants that were loosely clumped and are fitted without their LD."""
-    if r2 > INDEPENDENT_R2 and not needs.region and (needs.ld == "refused" or not has_ld):
-        caution(
-            f"The variants were clumped at an r² of {r2:g}, and some methods will take them to be independent. "
-            "Prepare them with --ld-matrix, and fit that table with methods that use LD."
-        )
-
-
 def read_pairs(path: File, columns: Columns | None = None) -> Pairs:
     """Read an instrument table from a text, Parquet or Excel file, as a [pair, snp] batch.
 
@@ -290,6 +291,6 @@ def read_pairs(path: File, columns: Columns | None = None) -> Pairs:
     prepared = Prepared.of(path, columns)
     pairs = Pairs.from_table(prepared.table(set_role(0), Pairs))
     pairs.selection = prepared.selection(0)
-    if ld_role(0) in prepared.tables and prepared.settings["r2"] > INDEPENDENT_R2:
-        caution(f"read_pairs leaves the LD of {path} behind. Give the path to mr.fit, or add the LD with with_ld.")
+    if ld_role(0) in prepared.tables and not (pairs.selection and pairs.selection.independent):
+        return pairs.with_ld(prepared.for_methods([Needs()]).correlations(0))
     return pairs

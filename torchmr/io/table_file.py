@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -201,11 +202,26 @@ def parse_rows(
     blank = pc.equal(pc.ascii_trim_whitespace(table.column(0)), "")
     for cells in table.columns[1:] if pc.any(blank).as_py() else ():
         blank = pc.and_(blank, pc.equal(pc.ascii_trim_whitespace(cells), ""))
-    # Files that were joined may each have kept their header.
-    if table.num_columns > 1 and pc.any(again := pc.equal(table.column(-1), table.column_names[-1])).as_py():
-        blank = pc.or_(blank, pc.and_(again, pc.ends_with(table.column(0), table.column_names[0])))
+    if table.num_columns > 1 and max(names, key=len).encode() in data:
+        blank = pc.or_(blank, _headers_again(path, table, names))
     table = table.filter(pc.invert(blank)) if pc.any(blank).as_py() else table
     return table if taken is None else table.select(taken)
+
+
+def _headers_again(path: Path, table: pa.Table, names: list[str]) -> pa.Array:
+    """Files that were joined may each have kept their header, which must then be the same."""
+    again = np.zeros(len(table), dtype=bool)
+    known = pa.array([*filter(None, names), f"#{names[0]}"], pa.large_string())
+    rows = pc.indices_nonzero(pc.is_in(table.column(-1), known))
+    cells = [[cell.lstrip("# ") for cell in column.take(rows).to_pylist()] for column in table.columns]
+    for row, own in zip(rows.to_pylist(), zip(*cells, strict=True), strict=True):
+        again[row] = list(own) == table.column_names
+        if not again[row] and all(cell in names for cell in own):
+            raise TableError(
+                f"{path} has a second header with its columns in another order ({', '.join(own)}). It seems to be "
+                "several files joined. Give them all the same order."
+            )
+    return pa.array(again)
 
 
 def plink_rows(path: Path, usual: list[str]) -> Iterator[pa.Table]:

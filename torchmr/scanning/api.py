@@ -24,7 +24,7 @@ from torchmr.gwas.settings import Settings
 from torchmr.inference.execution import choose_device
 from torchmr.io.folder import ResultsFolder
 from torchmr.io.gwas.read import has_traits
-from torchmr.io.prepared import Prepared, check_independence
+from torchmr.io.prepared import Prepared
 from torchmr.io.relations import build, make_relations
 from torchmr.io.studies import File, Studies, Study, absolute, gather, selection_studies
 from torchmr.methods.registry import as_methods, data_kind
@@ -240,8 +240,6 @@ def _file_settings(
     if not any(each.background for each in needs):
         choices = choices | {"background": 0}
     settings = Settings.make(needs, panel is not None, joint=kind is Traits, grouped=kind is GroupedPairs, **choices)
-    for each in needs:
-        check_independence(each, settings.r2, each.ld == "required")
     if any(each.region for each in needs) and not any(study.region for study in sides[0]):
         raise ValueError(
             "A method needs a whole region. Give --region CHR:FROM-TO, or a manifest with a column region."

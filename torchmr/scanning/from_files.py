@@ -180,7 +180,8 @@ class FileSource(Source):
             inputs.sets[name] = batches.variants(place)
             inputs.sets[name].selection = selection_of(self.analysis.source, place)
             if self.settings.sets[place]["ld"]:
-                inputs.linked[name] = batches.with_ld(inputs.sets[name], place)
+                assert self.context.panel is not None
+                inputs.linked[name] = batches.with_ld(inputs.sets[name], place, self.context.panel.people)
         for kind in {each.background for each in needs} & set(self.settings.backgrounds):
             assert kind is not None and self.context.random is not None  # noqa: PT018
             inputs.backgrounds[kind] = batches.background(self.context.random, kind)

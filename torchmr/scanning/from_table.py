@@ -29,7 +29,6 @@ from torchmr.io.pieces import Piece, part_name, read_about
 from torchmr.io.prepared import Prepared, background_role, ld_role, set_role
 from torchmr.io.relations import build
 from torchmr.io.studies import absolute
-from torchmr.io.tables import read_correlations
 from torchmr.scanning.analysis import Analysis
 from torchmr.scanning.runs import Run
 from torchmr.scanning.source import Source, coded, pair_labels, wanted_sets
@@ -120,7 +119,8 @@ class TablePlanner:
                 sizes = np.bincount(tables[set_role(place)]["pair"], minlength=len(pairs))
                 pairs["rows"] += sizes**2 if ld_role(place) in prepared.tables else sizes
             if ld_role(place) in prepared.tables:
-                matrix = read_correlations(prepared.tables[ld_role(place)])
+                matrix = prepared.correlations(place)
+                pairs[f"{ld_role(place)}_people"] = matrix.attrs.get("panel_size", 0)
                 tables[ld_role(place)] = matrix.rename(index=str, columns=str).rename_axis("snp").reset_index()
         for background_kind, background in inputs.backgrounds.items():
             pairs[background_role(background_kind)] = match(background, data).numpy()
@@ -192,7 +192,7 @@ class TableSource(Source):
             inputs.sets[name].selection = self.record.selection(place)
             if ld_role(place) in self.record.tables:
                 matrix = self.disk.table(ld_role(place), self.piece).set_index("snp")
-                with_ld = inputs.sets[name].with_ld(matrix)
+                with_ld = inputs.sets[name].with_ld(matrix, int(described[f"{ld_role(place)}_people"].iloc[0]) or None)
                 (inputs.sets if ld_role(place) in self.record.given else inputs.linked)[name] = with_ld
         for kind in {each.background for each in needs if each.background}:
             if (role := background_role(kind)) in self.record.tables:

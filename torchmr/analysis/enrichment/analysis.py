@@ -147,7 +147,8 @@ def _offline(
             f"No set of {source} has {sizes[0]} to {sizes[1]} of the annotation's genes. Both must name genes alike, "
             f"and the annotation has names such as {genes['gene'].iloc[0]}."
         )
-    variants, rows = variants.join(nearest_genes(variants, genes, kb)), []
+    # A gene that no set can hold, such as a lncRNA inside a coding gene, must not take a variant from that.
+    variants, rows = variants.join(nearest_genes(variants, genes[named.isin(universe)], kb)), []
     for cluster, mapped in variants.groupby("cluster"):
         chosen = set(mapped["gene"].dropna().str.upper()) & universe
         for name, (about, members) in tested.items():

@@ -190,6 +190,8 @@ class Sensitivity(nn.Module):
         """An axis for each parameter, before those of the batch."""
         if set(values) - set(names):
             raise TypeError(f"The parameters here are {', '.join(names)}, not {', '.join(set(values) - set(names))}.")
+        if "confounder" in values and "confounder_outcome" not in values:
+            raise ValueError("confounder needs confounder_outcome, the confounder's effect on the outcome.")
         lists = [self._tensor(name, values.get(name, 0.0)).flatten() for name in names]
         if not 0 < math.prod(map(len, lists)) * max(1, self.batch_shape.numel()) <= MOST_ROWS:
             raise ValueError(f"A table needs from 1 to {MOST_ROWS:,} combinations of pairs and values.")

@@ -12,7 +12,7 @@ from torchmr.data.options import one_of, whole_number
 from torchmr.data.summary import Row
 from torchmr.engine.background import estimate_noise_corr
 from torchmr.engine.bayes.posterior import Posterior, Quantities, Summary, hmc, laplace
-from torchmr.engine.driver import check_data
+from torchmr.engine.driver import check_whole
 from torchmr.engine.fitter import Job
 from torchmr.engine.likelihood import flat_block
 from torchmr.engine.method import Method
@@ -47,7 +47,7 @@ class Bayesian(Method):
 
     def flat_inputs(self, data: Batch, background: Batch | None) -> tuple[Block, Tensor | None]:
         """All the data as one block, with its noise correlation, for the likelihood and the Pyro model."""
-        check_data(self, data)
+        check_whole(self, data)
         block, learned = flat_block(data), self.prepare(data, Plan.make(data.device), background)
         if learned is not None and learned[1].any():
             raise ValueError("The background is too small, or was filtered on several traits.")

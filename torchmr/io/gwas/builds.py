@@ -17,7 +17,7 @@ from torchmr.io import table_file
 from torchmr.io.checksums import file_state
 from torchmr.io.gwas.formats import PLAIN, USUAL
 from torchmr.io.gwas.layout import KNOWN, Layout
-from torchmr.io.gwas.values import NO_PLACE, VARIANT, Cells, chromosomes, identity, place_keys, rs_numbers
+from torchmr.io.gwas.values import NO_PLACE, Cells, chromosomes, identity, place_keys, rs_numbers, spelled_places
 
 PRIMARY = re.compile(r"(?i)(chr)?(\d\d?|[XY]|MT?)")  # other contigs are copies of parts of these
 COMPLEMENTS = {"A": "T", "C": "G", "G": "C", "T": "A"}
@@ -25,7 +25,7 @@ NOT_LIFTED = "the chain gives it no single place"
 BIM = ["chrom", "rsid", "cm", "pos", "alt", "ref"]
 RSID_COLUMNS = {
     "snp": r"rs_?(ids?|number)(_.*)?|snp|id",
-    "variant": "variant_id|variant",
+    "variant": "variant_id|variant|id",
     "chrom": "|".join(USUAL["chrom"].split()),
     "pos": "|".join(USUAL["pos"].split()),
     "effect_allele": "alt|a1|allele1|effect_allele",
@@ -80,6 +80,9 @@ class Chain:
         moved = self.new_starts[block] + self.step[block] * (keys - self.starts[block])
         lifted = (block >= 0) & (self.new.only(moved) >= 0)
         effect, other, turned = gwas["effect_allele"], gwas["other_allele"], lifted & (self.step[block] < 0)
+        # UKB-PPP's ids, and with them its alleles, are already in the older build.
+        written = spelled_places(gwas["snp"])["pos"].to_numpy(np.int64, na_value=NO_PLACE)
+        turned &= (written != moved & 0xFFFFFFFF) | (moved == keys)
         if turned.any():
             # On the other strand an indel would need another anchor base, which only the genome has.
             lifted &= ~turned | (effect.isin(COMPLEMENTS) & (other.isin(COMPLEMENTS) | other.isna())).to_numpy(bool)
@@ -87,7 +90,7 @@ class Chain:
         chrom = pd.Series(self.chrom.take(block), gwas.index).where(lifted)
         pos = pd.Series(moved & 0xFFFFFFFF, gwas.index, "Int64").where(lifted)
         # An id that spells out the old position could be another variant's in the new build.
-        snp, spelled = gwas["snp"], gwas["snp"].str.contains(re.sub(r"\?P<\w+>", "?:", VARIANT), na=False)
+        snp, spelled = gwas["snp"], written != NO_PLACE
         if spelled.any():
             new = chrom + ":" + pos.astype("string") + (":" + other + ":" + effect).fillna("")
             snp = snp.mask(spelled, new.fillna("unlifted " + snp))
@@ -125,8 +128,12 @@ class Rsids:
     """A table that gives rsIDs to positions, and to alleles if it has them. A variant with two rsIDs gets neither."""
 
     def __init__(self, path: Path) -> None:
-        keys, numbers = [], []
-        for variants in _rsid_rows(path):
+        keys, numbers, (self.by_id, parts) = [], [], _rsid_rows(path)
+        for variants in parts:
+            if variants["effect_allele"].str.contains(",", regex=False).any():
+                variants = variants.assign(effect_allele=variants["effect_allele"].str.split(",")).explode(
+                    "effect_allele"
+                )
             found = rs_numbers(pa.array(variants["snp"])).fill_null(-1).to_numpy(zero_copy_only=False)
             own = _variant_keys(variants)
             keys.append(own[(found >= 0) & (own != NO_PLACE)])
@@ -139,7 +146,10 @@ class Rsids:
 
     def __call__(self, gwas: pd.DataFrame) -> pd.DataFrame:
         snp = gwas["snp"].where(gwas["snp"].str.startswith("rs", na=False))
-        for keys in (_variant_keys(gwas), place_keys(gwas["chrom"], gwas["pos"])):
+        own = gwas
+        if self.by_id:  # the table's positions are those of its ids, which need not be the build of the file's columns
+            own = gwas.assign(pos=spelled_places(gwas["snp"])["pos"].fillna(gwas["pos"]))
+        for keys in (_variant_keys(own), place_keys(own["chrom"], own["pos"])):
             places = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
             found = (self.keys[places] == keys) & ~np.isin(keys, self.disputed)
             snp = snp.fillna("rs" + pd.Series(self.numbers[places][found], gwas.index[found]).astype("string"))
@@ -157,7 +167,8 @@ def _variant_keys(variants: pd.DataFrame) -> np.ndarray:
     return np.where(known, keys + mixed, keys)
 
 
-def _rsid_rows(path: Path) -> Iterator[pd.DataFrame]:
+def _rsid_rows(path: Path) -> tuple[bool, Iterator[pd.DataFrame]]:
+    """Whether the positions come from ids, and the variants."""
     parts: Iterator[pa.Table]
     if path.suffix.lower() in table_file.PARQUET:
         names, parts = pq.read_schema(path).names, map(pa.table, pq.ParquetFile(path).iter_batches())
@@ -174,6 +185,7 @@ def _rsid_rows(path: Path) -> Iterator[pd.DataFrame]:
             columns[role] = name
     if "snp" not in columns or not ({"chrom", "pos"} <= set(columns) or "variant" in columns):
         raise TableError(f"{path} needs the columns rsid, chrom and pos. It has: {', '.join(names[:40])}.")
-    for part in parts:
-        table = Table(part.to_pandas(), str(path), lambda row: "one of its rows")
-        yield pd.DataFrame(identity(Cells(table, Layout(PLAIN, columns, None))))
+    tables = (Table(part.to_pandas(), str(path), lambda row: "one of its rows") for part in parts)
+    return "pos" not in columns, (
+        pd.DataFrame(identity(Cells(table, Layout(PLAIN, columns, None)))) for table in tables
+    )

@@ -40,9 +40,24 @@ def check_numbers(table: Table, layout: Layout) -> pd.DataFrame:
             if wrong[among].sum() > max(least, len(among) / 2):
                 raise TableError(
                     f"{table.source}: p disagrees with beta/se in most rows{part} where either is significant, such as "
-                    f"{gwas['snp'].iloc[among[wrong[among]][0]]}. Check the columns and the standard error's scale. To "
-                    "work from the p-values, use columns={'se': None} (--column se=); for the reverse, name p."
+                    f"{gwas['snp'].iloc[among[wrong[among]][0]]}. Check the columns, their rounding and the "
+                    "standard error's scale. To work from the p-values, use columns={'se': None} (--column se=); "
+                    "for the reverse, name p."
                 )
         if part and large and look_like_odds(beta[rows]) and not look_like_odds(beta):
             raise TableError(f"{table.source}: the effects{part} are all near 1, like odds ratios, and others are not.")
     return gwas
+
+
+def check_repeats(table: Table, layout: Layout, unused: list[str]) -> None:
+    """Given all the rows of a few variants. A filter on p would leave a mixture of the analyses, and no repeats."""
+    gwas = standard_table(table, layout, judged=False).dropna(subset=["snp", "neg_log10_p"])
+    variant = [name for name in ("snp", "chrom", "pos", "effect_allele", "other_allele", "trait") if name in gwas]
+    records = gwas.drop_duplicates([*variant, "beta", "z"])
+    again = records["snp"][records.duplicated(variant)].unique()
+    if len(again) > 1:
+        raise TableError(
+            f"{table.source} lists its variants, such as {again[0]}, more than once with different effects, so it "
+            "holds several analyses. Name the column that tells them apart, with --column trait=NAME. Its "
+            f"other columns are: {', '.join(unused[:20]) or 'none'}."
+        )

@@ -81,6 +81,9 @@ def detect(
         if name is not None and plain(name) not in spelled:
             raise TableError(f"{source} has no column {name}. Its columns are: {', '.join(names)}.")
     named = {role: spelled[plain(name)] for role, name in given.items() if name is not None}
+    for role in {"beta", "odds_ratio", "z"} & set(named):
+        if plain(named[role]) in f"{USUAL['se']} {USUAL['p']} {USUAL['eaf']}".split():
+            raise TableError(f"{source}: {named[role]} is by its name no effect. If it is one, rename the column.")
     if "effect_allele" in named and named["effect_allele"] != columns.get("effect_allele"):
         # What the format said of the other allele and of the frequency was about its own effect allele.
         if columns.get("other_allele") == named["effect_allele"] and "effect_allele" in columns:

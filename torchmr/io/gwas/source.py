@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from torchmr.data.table import Table, TableError
 from torchmr.io import table_file
 from torchmr.io.gwas import vcf
-from torchmr.io.gwas.contradictions import check_numbers
+from torchmr.io.gwas.contradictions import check_numbers, check_repeats
 from torchmr.io.gwas.formats import HARMONISED, VCF
 from torchmr.io.gwas.habits import learn_habits
 from torchmr.io.gwas.layout import KNOWN, Layout, detect
@@ -23,6 +23,7 @@ from torchmr.io.gwas.values import Cells, lists_ids, standard_table
 from torchmr.io.gwas.wanted import Wanted
 
 SAMPLE = 20_000  # rows from which the file's habits are judged
+LEAST_PROBED = 20  # rows; in fewer, a few repeated variants say nothing of the rest
 SPREAD = 40_000  # at most this many, from all over the file, show whether it keeps to them
 
 
@@ -51,6 +52,7 @@ class Source:
         self, path: Path, columns: Mapping[str, str | None], trait: str | None, side: str = "exposure"
     ) -> None:
         self.path, self.parquet = path, path.suffix.lower() in table_file.PARQUET
+        self.probes: list[pa.Scalar] | None = None
         self.traits: dict[str, None] = {}  # those seen so far, in order
         with table_file.explained(path):
             self.header, self.names, self.layout = read_header(path, columns, side)
@@ -81,12 +83,13 @@ class Source:
         self, wanted: Wanted, convert: Callable[[pd.DataFrame], pd.DataFrame] | None = None
     ) -> Iterator[pd.DataFrame]:
         """`convert` changes ids or positions, and the wanted ones are those that it gives."""
-        spread = _Spread()
+        spread, repeated = _Spread(), list[pa.Table]()
         start = own_start = kept = 0  # rows so far: of the file, of the trait if there is one, and wanted
         with table_file.explained(self.path):
             for part in self._parts(table_file.CHUNK):
                 rows, own = self._possible(part, wanted, convert is None), self._of_trait(part)
                 spread.add(part, start)
+                repeated += [_take(part, self._probed(part))] if sum(map(len, repeated)) < SAMPLE else []
                 if own is None:
                     if own_start < wanted.first:
                         rows = np.union1d(rows, np.arange(len(part))[: wanted.first - own_start])
@@ -101,10 +104,24 @@ class Source:
                     kept += len(gwas)
                     wanted.check_count(kept, self.path)
                 start, own_start = start + len(part), own_start + len(part if own is None else own)
+            if start >= LEAST_PROBED:
+                unused = [name for name in self.names if name and name not in self.layout.columns.values()]
+                check_repeats(self._table(pa.concat_tables(repeated), None), self.layout, unused)
             if start > SAMPLE:
                 check_numbers(self._table(pa.concat_tables(spread.parts), spread.rows), self.layout)
         if self.trait is not None and not self.traits:
             raise TableError(f"{self.path} has no trait {self.trait}.")
+
+    def _probed(self, part: pa.Table) -> np.ndarray:
+        """The rows of three of the file's first variants, which show whether it lists every variant again."""
+        cells = part[
+            next(self.layout.columns[role] for role in ("snp", "variant", "pos") if role in self.layout.columns)
+        ]
+        if self.probes is None:
+            self.probes = [cells[min(len(cells), SAMPLE) * step // 13] for step in (1, 3, 5)]
+        return np.flatnonzero(
+            functools.reduce(pc.or_, [pc.equal(cells, probe) for probe in self.probes]).fill_null(False)
+        )
 
     def _of_trait(self, part: pa.Table) -> np.ndarray | None:
         """The rows of the trait that was asked for, if one was. It notes the traits that will be read."""
@@ -119,12 +136,12 @@ class Source:
         self.traits |= dict.fromkeys(found)
         return None if self.trait is None else np.flatnonzero(pc.equal(names, self.trait).fill_null(False))
 
-    def _table(self, part: pa.Table, rows: np.ndarray) -> Table:
+    def _table(self, part: pa.Table, rows: np.ndarray | None) -> Table:
         frame = part.to_pandas(
             types_mapper=lambda kind: pd.ArrowDtype(kind) if pa.types.is_large_string(kind) else None,
             ignore_metadata=True,
         )
-        return Table(frame, str(self.path), lambda row: f"row {rows[row] + 1}")
+        return Table(frame, str(self.path), lambda row: "one of its rows" if rows is None else f"row {rows[row] + 1}")
 
     def _parts(self, size: int) -> Iterator[pa.Table]:
         taken = list(dict.fromkeys([*self.layout.columns.values(), *self.layout.groupings, *self.layout.rival_alleles]))

@@ -140,6 +140,12 @@ def standardised(z: np.ndarray, frequency: np.ndarray, n: np.ndarray) -> tuple[n
     return z * se, se
 
 
+def spelled_places(ids: pd.Series) -> pd.DataFrame:
+    """The `chrom`, `pos`, `ref` and `alt` of ids such as 1:100:A:G."""
+    parts = ids.astype(pd.ArrowDtype(pa.string())).str.extract(VARIANT).astype("string").replace("", pd.NA)
+    return parts.astype({"pos": "Int64"})
+
+
 def identity(cells: Cells) -> dict[str, pd.Series]:
     layout, snp = cells.layout, cells.text("snp")
     snp = snp.str.replace("RS", "rs", regex=False) if snp.str.startswith("RS").any() else snp
@@ -151,14 +157,8 @@ def identity(cells: Cells) -> dict[str, pd.Series]:
     pos = pd.Series(places).round().astype("Int64")
     effect, other = cells.alleles("effect_allele"), cells.alleles("other_allele")
     if layout.format.alleles_in_variant or not {"chrom", "pos"} <= set(layout.columns):
-        parts = (
-            variant.fillna(snp)
-            .astype(pd.ArrowDtype(pa.string()))
-            .str.extract(VARIANT)
-            .astype("string")
-            .replace("", pd.NA)
-        )
-        chrom, pos = chrom.fillna(parts["chrom"]), pos.fillna(parts["pos"].astype("Int64"))
+        parts = spelled_places(variant.fillna(snp))
+        chrom, pos = chrom.fillna(parts["chrom"]), pos.fillna(parts["pos"])
         if layout.format.alleles_in_variant:
             effect, other = parts["alt"].str.upper(), parts["ref"].str.upper()
     if {"ref", "alt"} <= set(layout.columns) and "other_allele" not in layout.columns:
@@ -206,6 +206,14 @@ def _statistics(cells: Cells) -> dict[str, np.ndarray]:
     capped = (np.abs(reported[:, None] - CAPS) < 0.011).any(1) | (
         (reported >= 30) & (np.abs(reported - reported.round()) < 1e-9)
     )
+    if "p" in cells.names and cells.table.cells(cells.names["p"]).dtype.kind != "f":
+        capped |= (
+            cells.table.cells(cells.names["p"])
+            .astype("string")
+            .str.lstrip()
+            .str.startswith(("<", "≤"))
+            .to_numpy(bool, na_value=False)
+        )
     # Some converters store a p of 0 as 1.
     rows = np.flatnonzero(np.isnan(reported) | capped | ((reported == 0) & (np.abs(beta) > 8 * se)))
     implied = p_of_z(_first(beta[rows] / np.where(se[rows] > 0, se[rows], np.nan), z[rows]))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from torchmr.inference.execution import Plan
 from torchmr.methods.flowmr.likelihood import FlowLikelihood, pyro_model
 from torchmr.methods.flowmr.network import Network
 from torchmr.methods.flowmr.posterior import Estimates, FlowPosterior
-from torchmr.methods.flowmr.priors import Priors, empirical_priors
+from torchmr.methods.flowmr.priors import Priors, empirical_priors, variant_sizes, wide_priors
 from torchmr.methods.flowmr.result import FlowResult
 
 MOST_ENUMERATED = 8  # traits; the cost doubles with each
@@ -45,7 +46,8 @@ class FlowMR(Bayesian):
     inference : "hmc" or "laplace"
         Laplace inference is the mode and its curvature: differentiable, and for up to eight traits.
     second_stage : bool
-        Estimate the priors again from each trait's own effects, and refit.
+        Learn the spread of each trait's own effects with the model. False keeps the authors' one-stage priors, which
+        are fitted to each trait's estimates.
     slab_share, spike_variance, slab_variance : number or one for each trait, optional
         Fix the prior means, all three together, instead of estimating them.
     target_ess, max_draws : int
@@ -63,7 +65,7 @@ class FlowMR(Bayesian):
         self,
         inference: Inference = "hmc",
         *,
-        second_stage: bool = False,
+        second_stage: bool = True,
         slab_share: Any = None,
         spike_variance: Any = None,
         slab_variance: Any = None,
@@ -76,10 +78,8 @@ class FlowMR(Bayesian):
         self.spike_variance = _per_trait("spike_variance", spike_variance, math.inf)
         self.slab_variance = _per_trait("slab_variance", slab_variance, math.inf)
         fixed = [value is not None for value in (slab_share, spike_variance, slab_variance)]
-        if any(fixed) and (second_stage or not all(fixed)):
-            raise ValueError(
-                "To fix the priors, give slab_share, spike_variance and slab_variance, and no second_stage."
-            )
+        if any(fixed) and not all(fixed):
+            raise ValueError("To fix the priors, give all of slab_share, spike_variance and slab_variance.")
 
     def min_snps(self, data: Batch) -> int:
         return len(data.sources) + 2
@@ -106,6 +106,21 @@ class FlowMR(Bayesian):
         status = flag(Status.NO_EXPOSURE_EFFECT, (block["beta"][..., :-1] == 0).all(1).any(1), status)
         return super().screen(block, job, status)
 
+    @property
+    def wide(self) -> bool:
+        return self.second_stage and self.slab_share is None
+
+    def _modelled(self, block: Block, network: Network, noise_corr: Tensor | None) -> tuple[Block, Priors]:
+        """The block as the model takes it, and its priors. Dividing a variant's estimates by its size leaves the effects."""
+        if self.wide:
+            estimates = Estimates.of(block, noise_corr)
+            own, noise = estimates.own_effects(network, estimates.rough_totals(network) * estimates.edge_units(network))
+            later = network.stages.count(network.stages[0])
+            sizes = variant_sizes(own[:, later:], noise[:, later:], block.stacked("se"), block["mask"])[..., None]
+            block = replace(block, columns=block.columns | {name: block[name] / sizes for name in ("beta", "se")})
+            return block, wide_priors(block.stacked("beta"), block.stacked("se").square(), block["mask"])
+        return block, self._priors(block)
+
     def _priors(self, block: Block) -> Priors:
         beta = block.stacked("beta")
         if self.slab_share is None:
@@ -119,14 +134,9 @@ class FlowMR(Bayesian):
         sampled = self.inference == "hmc" and network.size >= SAMPLED_FROM
         draws = job.draws(block).fork("slabs") if sampled else None
         with torch.set_grad_enabled(torch.is_grad_enabled() and self.inference == "laplace"):
-            estimates, priors = Estimates.of(block, noise_corr), self._priors(block)
-            summary = self.infer(FlowPosterior(network, estimates, priors, draws), network.quantities, block, job)
-            if self.second_stage:
-                first = summary.status
-                direct = summary.columns["estimate"][:, : len(network.edges)].nan_to_num(0.0)
-                priors = empirical_priors(*estimates.own_effects(network, network.total(direct)), block["mask"])
-                summary = self.infer(FlowPosterior(network, estimates, priors, draws), network.quantities, block, job)
-                summary.status = torch.where(summary.status == 0, first, summary.status)
+            modelled, priors = self._modelled(block, network, noise_corr)
+            posterior = FlowPosterior(network, Estimates.of(modelled, noise_corr), priors, self.wide, draws)
+            summary = self.infer(posterior, network.quantities, block, job)
 
         exposures = block.stacked("beta")[:, :-1], block.stacked("se")[:, :-1], block["mask"]
         strength = conditional_f(*exposures, None if noise_corr is None else noise_corr[:, :-1, :-1])

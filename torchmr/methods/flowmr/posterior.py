@@ -22,7 +22,7 @@ from torchmr.inference.gaussian import bordered, inverse_bordered, mixture_gradi
 from torchmr.inference.objective import Conditional, Differenced, Problems, Solution, Value, Vector
 from torchmr.inference.solve import solve
 from torchmr.methods.flowmr.network import Network
-from torchmr.methods.flowmr.priors import Priors
+from torchmr.methods.flowmr.priors import WIDE_SD, Priors
 
 HYPER_MOVES = 4  # Metropolis moves of a trait's spike and slab between two HMC steps
 
@@ -54,8 +54,8 @@ class Estimates(NamedTuple):
 
     def rough_totals(self, network: Network) -> Tensor:
         """A start: weighted regressions of each trait on those of earlier stages."""
-        beta = self.matrix[:, :-1, -1].detach()
-        weights = self.used[:, None] / (self.matrix.detach().diagonal(dim1=1, dim2=2).mT[:, :-1] + 0.3)
+        beta = self.matrix[:, :-1, -1]
+        weights = self.used[:, None] / (self.matrix.diagonal(dim1=1, dim2=2).mT[:, :-1] + 0.3)
         allowed = network.matrix(beta.new_ones(len(network.edges)))
         moments = torch.einsum("pkj,paj,pbj->pkab", weights, beta, beta)
         identity = torch.eye(network.size, dtype=beta.dtype, device=beta.device)
@@ -82,10 +82,13 @@ def _signed(odds: Tensor) -> Tensor:
     return torch.stack([-odds, odds], -1)
 
 
-def _hyperprior(hyper: Tensor, means: Tensor, counts: Tensor | float = 0.0) -> Tensor:
+def _hyperprior(hyper: Tensor, means: Tensor, wide: bool, counts: Tensor | float = 0.0) -> Tensor:
     """The log prior of (log spike, log slab, logit p) along the last axis, and of any known indicators."""
     shapes = pad(2 / means[..., 2:] - 2, (0, 1), value=2.0) + counts
-    variances = 3 * hyper[..., :2] + 2 * means[..., :2] / hyper[..., :2].exp()
+    if wide:
+        variances = (hyper[..., :2] - means[..., :2].log()).square() / (2 * WIDE_SD**2)
+    else:
+        variances = 3 * hyper[..., :2] + 2 * means[..., :2] / hyper[..., :2].exp()
     return (shapes * logsigmoid(_signed(hyper[..., 2])) - variances).sum(-1)
 
 
@@ -94,6 +97,7 @@ class Enumerated(Differenced):
     """The parameters are the total effects, then each trait's log spike, log slab and logit p."""
 
     network: Network
+    wide: bool  # whether the variances' priors are log-normal, and not the authors' inverse gamma
     never_waits = fuses = True
 
     def unpack(self, theta: Tensor) -> tuple[Tensor, Tensor]:
@@ -118,7 +122,8 @@ class Enumerated(Differenced):
         if slabs:
             by_variance, expected = by_variance * torch.stack([1 - slabs[0], slabs[0]], 2), counts
         variances, share = hyper[..., :2].exp(), hyper[..., 2:].sigmoid()
-        by_log = by_variance.sum(3) * variances + 2 * means[..., :2] / variances - 3
+        relative = means[..., :2] / variances
+        by_log = by_variance.sum(3) * variances + (relative.log() / WIDE_SD**2 if self.wide else 2 * relative - 3)
         by_odds = expected[..., 1:] + 2 - share * (expected.sum(2, keepdim=True) + 2 / means[..., 2:])
         gradient = torch.cat([by_total, torch.cat([by_log, by_odds], 2).flatten(1)], 1)
         return value + self._prior(effects, hyper, means, counts), gradient.T
@@ -137,7 +142,7 @@ class Enumerated(Differenced):
 
     def _prior(self, effects: Tensor, hyper: Tensor, means: Tensor, counts: Tensor) -> Tensor:
         shrinkage = (2 + effects.shape[1] / 2) * effects.square().sum(1).log1p()
-        return _hyperprior(hyper, means, counts).sum(1) - shrinkage
+        return _hyperprior(hyper, means, self.wide, counts).sum(1) - shrinkage
 
 
 @dataclass(frozen=True)
@@ -166,10 +171,10 @@ class GivenSlabs(Enumerated, Conditional):
             # What the other traits leave known about this one's own effect: an estimate and its noise.
             own = precision[:, k, k]
             squares, noise = (precision[:, k, -1] / own).square(), (1 / own - variances[:, k]).clamp(min=0)
-            score, chances = _one_trait(hyper[:, k], means[:, k], squares, noise, used)
+            score, chances = _one_trait(hyper[:, k], means[:, k], self.wide, squares, noise, used)
             for move in range(HYPER_MOVES):
                 trial = hyper[:, k] + steps[:, k, move]
-                trial_score, trial_chances = _one_trait(trial, means[:, k], squares, noise, used)
+                trial_score, trial_chances = _one_trait(trial, means[:, k], self.wide, squares, noise, used)
                 accepted = tosses[:, k, move] < trial_score - score
                 hyper[:, k] = torch.where(accepted[:, None], trial, hyper[:, k])
                 score, chances = (
@@ -187,23 +192,25 @@ def _chosen(hyper: Tensor, slabs: Tensor) -> Tensor:
     return torch.where(slabs > 0, hyper[..., 1:2].exp(), hyper[..., :1].exp())
 
 
-def _one_trait(hyper: Tensor, means: Tensor, squares: Tensor, noise: Tensor, used: Tensor) -> tuple[Tensor, Tensor]:
+def _one_trait(
+    hyper: Tensor, means: Tensor, wide: bool, squares: Tensor, noise: Tensor, used: Tensor
+) -> tuple[Tensor, Tensor]:
     """One trait's log posterior with its indicators summed out, and each variant's chance of the slab."""
     total = noise[:, None] + hyper[:, :2, None].exp()
     weights = logsigmoid(_signed(hyper[:, 2]))
     spike, slab = (weights[..., None] - (total.log() + squares[:, None] / total) / 2).unbind(1)
-    return (torch.logaddexp(spike, slab) * used).sum(1) + _hyperprior(hyper, means), (slab - spike).sigmoid()
+    return (torch.logaddexp(spike, slab) * used).sum(1) + _hyperprior(hyper, means, wide), (slab - spike).sigmoid()
 
 
 class FlowPosterior(Posterior):
-    def __init__(self, network: Network, estimates: Estimates, priors: Priors, draws: Draws | None) -> None:
+    def __init__(self, network: Network, estimates: Estimates, priors: Priors, wide: bool, draws: Draws | None) -> None:
         """With `draws` the slab indicators are sampled, and otherwise summed out."""
         self.network, self.estimates, self.draws = network, estimates, draws
         self.units, squared = estimates.edge_units(network), estimates.units.square()
         means = torch.stack([priors.spike / squared, priors.slab / squared, priors.share], 2)
         hyper = torch.cat([means[..., :2].log(), means[..., 2:].logit()], 2).detach()
-        start = torch.cat([estimates.rough_totals(network), hyper.flatten(1)], 1).T.contiguous()
-        self.objective = Enumerated(network) if draws is None else GivenSlabs(network)
+        start = torch.cat([estimates.rough_totals(network).detach(), hyper.flatten(1)], 1).T.contiguous()
+        self.objective = Enumerated(network, wide) if draws is None else GivenSlabs(network, wide)
         data = [self.units / network.ratios(priors.unit), means, estimates.matrix, estimates.used]
         if draws is not None:
             data.append(torch.zeros_like(estimates.matrix[:, :-1, -1]))

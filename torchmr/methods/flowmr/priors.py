@@ -1,4 +1,4 @@
-"""The empirical-Bayes spike and slab of each trait."""
+"""The priors of each trait's spike and slab: wide ones, or the authors' empirical Bayes."""
 
 import math
 from typing import NamedTuple
@@ -10,6 +10,8 @@ STEPS = 100  # with the starts below, these define the priors: the likelihood is
 START_SHARE, START_SPIKE, START_SLAB = 0.05, 0.1, 100.0
 LEAST_VARIANCE = 1e-8  # as a share of the mean squared estimate
 COMPARABLE = (2.5, 5.0)  # ratios to the median trait's scale, from left alone to wholly rescaled
+WIDE_SHARE, WIDE_SD = 0.2, 2.0  # the slab's prior share, and the prior sd of a log variance
+POWER_STEPS, POWER_PRIOR, LARGEST_EXCESS = 12, 8.0, 6.0
 SHARE_RANGE = (1e-4, 0.999)
 
 
@@ -20,6 +22,44 @@ class Priors(NamedTuple):
     spike: Tensor  # variance
     slab: Tensor
     unit: Tensor  # the effects' prior applies to each trait divided by this
+
+
+def wide_priors(beta: Tensor, noise: Tensor, mask: Tensor) -> Priors:
+    """Medians of log-normal priors that span all that a trait's own effects could be, from unmeasurable to the whole.
+
+    Priors that are fitted to a trait's estimates take what earlier traits cause for its own, and so bias the effects.
+    """
+    used, n = mask[:, None].double(), mask.sum(1).clamp(min=1)[:, None]
+    typical = ((noise.log() * used).sum(2) / n).exp()
+    # The variance of the true effects, kept above what so many variants could tell from 0.
+    least = typical * (2 / n).sqrt()
+    whole = torch.hypot((((beta.square() - noise) * used).sum(2) / n).clamp(min=0), least)
+    unit = _prior_units((whole + typical / 4).log() / 2)
+    return Priors(torch.full_like(whole, WIDE_SHARE), (least * whole).sqrt(), whole, unit)
+
+
+def variant_sizes(own: Tensor, noise: Tensor, se: Tensor, mask: Tensor) -> Tensor:
+    """[pair, snp]: the factor by which a variant's own effects are larger than most, as a power of its errors.
+
+    A rarer variant has larger errors, and often larger effects too. The power is fitted to the `own` effects
+    [pair, trait, snp], whose variances from error are `noise`.
+    """
+    used, n = mask[:, None].double(), mask.sum(1).clamp(min=1)[:, None, None]
+    errors = (se.log() * used).mean(1, keepdim=True)
+    errors = 2 * (errors - errors.sum(2, keepdim=True) / n) * used
+    squares, power = own.square(), torch.full_like(errors[..., :1], 0.5)
+    level = ((squares * used).sum(2, keepdim=True) / n + (noise * used).sum(2, keepdim=True) / n / 10).log()
+    for _ in range(POWER_STEPS):  # Fisher scoring, with a weak prior on both
+        genetic = (level + power * errors).exp()
+        share = genetic / (genetic + noise) * used
+        # A few large effects must not decide.
+        excess = share * (squares / (genetic + noise) - 1).div(LARGEST_EXCESS).tanh() * LARGEST_EXCESS
+        information = share.square().sum(2, keepdim=True) + 2
+        centred = errors - (share.square() * errors).sum(2, keepdim=True) / information
+        step = (excess * centred).sum((1, 2), keepdim=True) - POWER_PRIOR * (power - 0.5)
+        step = step / ((share * centred).square().sum((1, 2), keepdim=True) + POWER_PRIOR)
+        level, power = level + (excess.sum(2, keepdim=True) / information).tanh(), (power + step.tanh() / 2).clamp(0, 1)
+    return (power * errors / 2).exp()[:, 0]
 
 
 def empirical_priors(beta: Tensor, noise: Tensor, mask: Tensor) -> Priors:

@@ -1,5 +1,6 @@
 """Multivariable IVW and Egger regression."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
@@ -14,9 +15,9 @@ from torchmr.data.summary import Row, number, probability
 from torchmr.data.traits import Traits
 from torchmr.engine.fitter import Fit, Job, Runs
 from torchmr.engine.method import Method
-from torchmr.engine.strength import conditional_f, describe_strength
-from torchmr.engine.terms import blank, normal_term, p_columns
-from torchmr.inference.tails import chi2_log_p, normal_log_p
+from torchmr.engine.strength import LEAST_F, conditional_f, describe_strength
+from torchmr.engine.terms import blank, p_columns, t_term
+from torchmr.inference.tails import chi2_log_p, t_log_p
 
 COLLINEAR = 1e-10
 
@@ -29,7 +30,7 @@ class MultivariableIVW(Method):
     Parameters
     ----------
     effects : "random" or "fixed"
-        "random" multiplies the standard errors by max(1, √(Q/df)).
+        "random" multiplies the standard errors by max(1, √(Q/df)), and refers to t(df).
     """
 
     name = "mv_ivw"
@@ -70,22 +71,29 @@ class MultivariableIVW(Method):
         scale = (q / df).clamp(min=1) if self.effects == "random" else torch.ones_like(q)
         slopes, errors = slopes / sizes, (inverse.diagonal(dim1=1, dim2=2) * scale[:, None]).sqrt() / sizes
 
+        reference = df if self.effects == "random" else torch.full_like(df, math.inf)
         shared = {"q": q, **p_columns(chi2_log_p(q, df), "q_")}
         if self.intercept:
             shared |= {"intercept": slopes[:, -1], "intercept_se": errors[:, -1]}
-            shared |= p_columns(normal_log_p(slopes[:, -1] / errors[:, -1]), "intercept_")
+            shared |= p_columns(t_log_p(slopes[:, -1] / errors[:, -1], reference), "intercept_")
         noise_corr = block["noise_corr"][:, :-1, :-1] if "noise_corr" in block else None
         strength = conditional_f(beta[:, :-1], se[:, :-1], used, noise_corr)
-        terms = {}
+        # One exposure that is measured badly biases the others' effects too.
+        weak, terms = flag(Status.WEAK_INSTRUMENTS, (strength < LEAST_F).any(1), status), {}
         for k, exposure in enumerate(exposures):
-            columns = normal_term(slopes[:, k], errors[:, k]) | {"conditional_f": strength[:, k]} | shared
-            terms["causal", exposure, outcome] = blank(columns, status != 0) | {"status": status}
+            columns = t_term(slopes[:, k], errors[:, k], reference) | {"conditional_f": strength[:, k]} | shared
+            terms["causal", exposure, outcome] = blank(columns, status != 0) | {"status": weak}
         return Fit(terms, left_out=block["n_snps"] - used.sum(1))
 
     @staticmethod
     def describe(rows: Mapping[Any, Row]) -> list[str]:
         row = next(iter(rows.values()))
         notes = [f"Q = {number(row['q'])}, p = {probability(row, 'q_')}; {describe_strength(rows)}"]
+        if row["status"] == Status.WEAK_INSTRUMENTS.label:
+            notes.append(
+                f"with a conditional F under {LEAST_F}, these estimates can be biased either way. Use flowmr, which "
+                "allows for the errors in the exposures' effects, or fit fewer exposures."
+            )
         if row.get("intercept_se", 0) > 0:
             notes.append(f"intercept {number(row['intercept'], 3)}, p = {probability(row, 'intercept_')}.")
         return notes

@@ -16,7 +16,7 @@ from torchmr.data.pairs import Pairs
 from torchmr.data.status import Status, flag
 from torchmr.data.summary import Row
 from torchmr.engine.background import LEAST_VARIANTS
-from torchmr.engine.driver import check_data
+from torchmr.engine.driver import check_whole
 from torchmr.engine.fitter import Fit, Job, Runs
 from torchmr.engine.likelihood import flat_block
 from torchmr.engine.method import Method
@@ -196,7 +196,7 @@ class PCMR(Method):
 
     def likelihood(self, pairs: Pairs, background: Pairs | None = None) -> PCMRLikelihood:
         """The mixture's log-likelihood as a module with one set of parameters for each pair."""
-        check_data(self, pairs)
+        check_whole(self, pairs)
         learned = self.prepare(pairs, Plan.make(pairs.device), background)
         if learned is not None and (learned.size < LEAST_VARIANTS).any():
             raise ValueError(f"Cannot use the background: {Status.BACKGROUND_TOO_SMALL.meaning}.")

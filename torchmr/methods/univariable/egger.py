@@ -11,7 +11,7 @@ from torchmr.engine.fitter import Fit, Job, Runs
 from torchmr.engine.method import Method
 from torchmr.engine.regression import block_sums, line_with_intercept
 from torchmr.engine.strength import i2_gx
-from torchmr.engine.terms import blank, normal_term, p_columns, t_term
+from torchmr.engine.terms import blank, p_columns, spread_df, t_term
 from torchmr.inference.tails import chi2_log_p, normal_log_p, t_log_p
 
 
@@ -44,9 +44,10 @@ class Egger(Method):
         line = line_with_intercept(block, lambda: job.once("sums", lambda: block_sums(block))[0])
         z_intercept = line.intercept / line.intercept_se
         # TwoSampleMR refers to t. Only MendelianRandomization has the correlated form, and it refers to the normal.
-        columns = normal_term(line.slope, line.se) if linked else t_term(line.slope, line.se, line.df)
+        df = spread_df(line.df, line.q / line.df) if linked else line.df
+        columns = t_term(line.slope, line.se, df)
         columns |= {"intercept": line.intercept, "intercept_se": line.intercept_se}
-        columns |= p_columns(normal_log_p(z_intercept) if linked else t_log_p(z_intercept, line.df), "intercept_")
+        columns |= p_columns(normal_log_p(z_intercept) if df is None else t_log_p(z_intercept, df), "intercept_")
         columns |= {"q": line.q, **p_columns(chi2_log_p(line.q, line.df), "q_")}
         columns["i2_gx"] = i2_gx(x, sx, sy, line.oriented, block["used_outcome"])
         term = blank(columns, line.status != 0) | {"status": line.status}

@@ -18,7 +18,7 @@ from torchmr.engine.ld import ld_factor, whiten
 from torchmr.engine.likelihood import Likelihood, flat_block, typical_size
 from torchmr.engine.method import Method
 from torchmr.engine.regression import block_sums
-from torchmr.engine.terms import blank, normal_term, p_columns
+from torchmr.engine.terms import blank, p_columns, spread_df, t_term
 from torchmr.inference.tails import chi2_log_p
 
 
@@ -32,10 +32,12 @@ class IVW(Method):
     ----------
     effects : "random" or "fixed"
         "random" multiplies the standard error by max(1, √(Q/(n − 1))), as TwoSampleMR's default does.
+    small_sample : bool
+        Allow in the test and interval for how little the spread of up to 21 variants says. TwoSampleMR does not.
     """
 
     name = "ivw"
-    assumes = "the variants' direct effects on the outcome average out"
+    assumes = "the variants' direct effects on the outcome average out, and their effects on the exposure are precise"
     paper = (
         "Burgess, Butterworth and Thompson (2013). Mendelian randomization analysis with multiple genetic variants "
         "using summarized data. Genetic Epidemiology."
@@ -44,8 +46,9 @@ class IVW(Method):
     shows = Shows(codes={"estimator": ("wald_ratio", "fixed_effect", "random_effects")}, regression_on="all")
     runs = Runs(closed_form=True, shares_blocks=True, reweighted_by="weights")
 
-    def __init__(self, effects: Literal["random", "fixed"] = "random") -> None:
+    def __init__(self, effects: Literal["random", "fixed"] = "random", *, small_sample: bool = True) -> None:
         super().__init__()
+        self.small_sample = one_of("small_sample", small_sample, False, True)
         self.effects = one_of("effects", effects, "random", "fixed")
 
     def fit_block(self, block: Block, job: Job) -> Fit:
@@ -57,7 +60,7 @@ class IVW(Method):
         se = line.se(n - 1) if random else se_fixed
         strength = dot((block["beta_exposure"] / block["se_exposure"]).square(), block["used_outcome"])
         columns = {
-            **normal_term(estimate, se),
+            **t_term(estimate, se, spread_df(n - 1, q / df) if random and self.small_sample else None),
             "se_fixed": se_fixed,
             "q": q,
             **p_columns(chi2_log_p(q, df), "q_"),

@@ -12,7 +12,7 @@ from torchmr.data.options import one_of, replicates
 from torchmr.engine.fitter import Fit, Job, Runs
 from torchmr.engine.method import Method
 from torchmr.engine.ratios import Ratios, screen_ratios, weighted_median
-from torchmr.engine.terms import normal_term
+from torchmr.engine.terms import normal_term, only_estimate
 from torchmr.inference.resample import mean_and_variance, perturb
 
 
@@ -64,7 +64,7 @@ class WeightedMedian(Method):
         (x, sx, y, sy), unused = block.pair(), ~ratios.used
         data = [x.masked_fill(unused, 1.0), sx.masked_fill(unused, 0.0), y.masked_fill(unused, math.inf), sy, weights]
         _, variance = mean_and_variance(perturb(_redrawn, data, self.n_boot, 2, job.seed, job.plan))
-        return Fit({"causal": normal_term(estimate, variance.sqrt())})
+        return Fit({"causal": only_estimate(normal_term(estimate, variance.sqrt()))})
 
 
 def _redrawn(x: Tensor, sx: Tensor, y: Tensor, sy: Tensor, weights: Tensor, *noise: Tensor) -> tuple[Tensor]:

@@ -14,7 +14,7 @@ from torchmr.data.options import between, replicates
 from torchmr.engine.fitter import Fit, Job, Runs
 from torchmr.engine.method import Method
 from torchmr.engine.ratios import Ratios, screen_ratios
-from torchmr.engine.terms import t_term
+from torchmr.engine.terms import only_estimate, t_term
 from torchmr.inference.execution import Plan
 from torchmr.inference.implicit import first_order_only
 from torchmr.inference.ordering import order_rows
@@ -81,7 +81,7 @@ class Mode(Method):
         weights = [twin.weights(ratios, block.counts()) for twin in twins]
         spreads = job.once(f"redraws {self.options}", lambda: self._redraw(ratios, weights, job))
         estimate = self._estimate(ratios, weights[twins.index(self)], job.plan)
-        return Fit({"causal": t_term(estimate, spreads[:, twins.index(self)], ratios.used.sum(1) - 1)})
+        return Fit({"causal": only_estimate(t_term(estimate, spreads[:, twins.index(self)], ratios.used.sum(1) - 1))})
 
     def _estimate(self, ratios: Ratios, weights: Tensor, plan: Plan) -> Tensor:
         values, order = ratios.ratio.masked_fill(~ratios.used, math.inf).sort(1)
