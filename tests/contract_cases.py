@@ -88,7 +88,7 @@ CASES = {
     "divw": Case("divw"),
     "raps": Case("raps"),
     "conmix": Case("conmix"),
-    "cml": Case("cml", {"sample_size": 50_000}),
+    "cml": Case("cml", {"sample_size": 50_000, "n_boot": 0}),
     "cml-perturbed": Case("cml", {"sample_size": 50_000, "n_boot": 40}, {"n_boot": 0}, random=True, averaged=True),
     "presso": Case("presso", {"n_boot": 100}, random=True),
     "mv_ivw": Case("mv_ivw", kind=TraitsKind()),

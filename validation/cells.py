@@ -9,6 +9,7 @@ from torch import Tensor
 
 import torchmr as mr
 
+MANY, FEW, FEWEST, ESS = 1000, 200, 50, 200
 HEADING = (
     "| Method | Design | Measure | Data sets | torchmr | Required | Paper | Other methods |\n" + "| --- " * 8 + "|"
 )

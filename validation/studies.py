@@ -8,9 +8,8 @@ import torch
 
 import torchmr as mr
 from benchmarks.harness import DATA
-from validation.cells import Cell, Size, covers, rejects
-
-MANY, FEW, FEWEST, ESS = 1000, 200, 50, 200
+from validation import beyond
+from validation.cells import ESS, FEW, FEWEST, MANY, Cell, Size, covers, rejects
 
 
 def standard(pairs: mr.Pairs) -> dict[str, mr.Result]:
@@ -27,7 +26,10 @@ def pcmr_causality(size: Size) -> Iterator[Cell]:
         ).data
         others = {name: rejects(result) for name, result in standard(pairs).items()}
         design, measure = f"effect {effect}, {share:.0%} pleiotropic", "power" if effect else "type I error"
-        yield Cell("PCMR", design, measure, rejects(mr.PCMR(n_boot=0)(pairs)), *wanted, others)
+        result = mr.PCMR(n_boot=0)(pairs)
+        yield Cell("PCMR", design, measure, rejects(result), *wanted, others)
+        preferred = torch.where(result.preferred == 1, rejects(result["single"]), rejects(result))
+        yield Cell("", "", "the same, of the preferred row", preferred, *wanted[:2])
 
 
 def pcmr_pleiotropy(size: Size) -> Iterator[Cell]:
@@ -232,4 +234,15 @@ def _cohorts(
 STUDIES = {
     study.__name__.replace("_", "-"): study
     for study in (pcmr_causality, pcmr_pleiotropy, lova, int2mr, flowmr_three, flowmr_real, flowmr_seven, sensitivity)
+}
+STUDIES |= {
+    f"beyond-{name}": study
+    for name, study in {
+        "pairs": beyond.pair_methods,
+        "pcmr": beyond.pcmr_beyond,
+        "lova": beyond.lova_beyond,
+        "several": beyond.several_studies,
+        "flowmr": beyond.flowmr_beyond,
+        "ld": beyond.correlated_variants,
+    }.items()
 }

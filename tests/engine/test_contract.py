@@ -233,6 +233,28 @@ def test_gradcheck(case, point):
     assert torch.autograd.gradcheck(estimate, leaves, eps=1e-7, atol=1e-5, rtol=1e-4, fast_mode=True)
 
 
+def test_every_output_has_the_right_gradient_or_none(case, model, point):
+    columns = case.kind.columns(2, 14, seed=4)
+    directions = [
+        value * torch.randn(value.shape, generator=torch.Generator().manual_seed(1)) for value in columns.values()
+    ]
+    for method in (point, *[model] * (not case.monte_carlo)):
+
+        def outputs(step, method=method):
+            moved = {name: value + step * way for (name, value), way in zip(columns.items(), directions, strict=True)}
+            result = method(case.kind.build(moved))
+            found = {(term, name): value for term, own in result.terms.items() for name, value in own.items()}
+            return found | result.details | (result.per_variant.values if result.per_variant else {})
+
+        step = torch.zeros((), dtype=torch.float64, requires_grad=True)
+        above, below = outputs(1e-6), outputs(-1e-6)
+        for name, value in outputs(step).items():
+            if value.requires_grad and (known := value.isfinite()).any():
+                (slope,) = torch.autograd.grad(value[known].sum(), step, retain_graph=True, materialize_grads=True)
+                wanted, size = (above[name] - below[name])[known].sum() / 2e-6, value.detach()[known].abs().sum()
+                assert abs(slope - wanted) <= 2e-3 * abs(wanted) + 1e-4 * size + 1e-12, (name, slope, wanted)
+
+
 def test_fits_work_without_autograd(case, point):
     wanted = point(case.kind.build(case.kind.columns(2, 30)))
     for mode in (torch.no_grad, torch.inference_mode):

@@ -16,10 +16,10 @@ from torchmr.data.block import Block
 from torchmr.data.pairs import Pairs
 from torchmr.data.status import Status, flag
 from torchmr.engine.ratios import Ratios
-from torchmr.engine.regression import Sums, block_sums, line_with_intercept
+from torchmr.engine.regression import InterceptLine, Line, Sums, block_sums, line_with_intercept
 from torchmr.engine.strength import i2_gx
-from torchmr.engine.terms import Columns, blank, normal_term, p_columns, spread_df, t_term
-from torchmr.inference.tails import chi2_log_p, normal_log_p, t_log_p
+from torchmr.engine.terms import Columns, blank, heterogeneity, normal_term, p_columns, spread_df, t_term
+from torchmr.inference.tails import normal_log_p, t_log_p
 
 Found = tuple[Columns, Columns]
 PREVALENCES = (0.001, 0.5)  # between which an unknown one is taken to lie
@@ -51,7 +51,7 @@ def about_origin(block: Block) -> Found:
     status = flag(Status.NO_EXPOSURE_EFFECT, sums.xx == 0, status)
     line, df = sums.line(), (block["n_snps"] - 1).double()
     columns = blank(t_term(line.slope, line.se(df), spread_df(df, line.q / df)), status != 0)
-    return columns | _heterogeneity(line.q, df, flag(Status.TOO_FEW_VARIANTS, df < 1, status)), {}
+    return columns | _heterogeneity(line, block, df, flag(Status.TOO_FEW_VARIANTS, df < 1, status)), {}
 
 
 def about_intercept(block: Block) -> Found:
@@ -60,7 +60,7 @@ def about_intercept(block: Block) -> Found:
     line = line_with_intercept(block, lambda: block_sums(block)[0])
     columns = {"intercept": line.intercept, "intercept_se": line.intercept_se}
     columns |= p_columns(t_log_p(line.intercept / line.intercept_se, line.df), "intercept_")
-    return blank(columns, line.status != 0) | _heterogeneity(line.q, (line.n - 2).clamp(min=0), line.status), {}
+    return blank(columns, line.status != 0) | _heterogeneity(line, block, (line.n - 2).clamp(min=0), line.status), {}
 
 
 def _by_side(block: Block) -> Block:
@@ -71,8 +71,10 @@ def _by_side(block: Block) -> Block:
     return Block(block.columns | columns, block.declared, block.index)
 
 
-def _heterogeneity(q: Tensor, df: Tensor, status: Tensor) -> Columns:
-    columns = {"q": q, **p_columns(chi2_log_p(q, df.clamp(min=1)), "q_"), "i2": (1 - df / q).clamp(min=0)}
+def _heterogeneity(line: Line | InterceptLine, block: Block, df: Tensor, status: Tensor) -> Columns:
+    columns = heterogeneity(line.q, df.clamp(min=1), line.slope, _by_side(block)) | {
+        "i2": (1 - df / line.q).clamp(min=0)
+    }
     return blank(columns, status != 0) | {"df": df, "status": status}
 
 

@@ -91,7 +91,8 @@ def heterogeneity(data: Source) -> pd.DataFrame:
     ]
     table = pd.concat(tables).sort_index(kind="stable", ignore_index=True)
     table["df"] = table["df"].fillna(0).astype(int)
-    return table[["exposure", "outcome", "method", "n_snps", "q", "df", "q_pvalue", "q_neg_log10_p", "i2", "status"]]
+    tests = ["q_pvalue", "q_neg_log10_p", "q_adjusted_pvalue", "q_adjusted_neg_log10_p"]
+    return table[["exposure", "outcome", "method", "n_snps", "q", "df", *tests, "i2", "status"]]
 
 
 def strength(data: Source) -> pd.DataFrame:

@@ -105,6 +105,10 @@ class Batch:
         """The names along the study or trait axis, if there is one."""
         return ()
 
+    def residual_df(self, n_snps: Tensor) -> Tensor:
+        """The variants that are left to estimate an outcome's spread from, once its slopes are."""
+        return n_snps - 1
+
     @classmethod
     def from_table(cls, table: Table) -> Self:
         raise NotImplementedError
@@ -272,7 +276,9 @@ class Batch:
         variants = pd.DataFrame({name: labels[name].text(own) for name, own in zip(names, distinct.T, strict=True)})
         (rows, row_signs), (columns, column_signs) = np.zeros((2, 2, *named.shape), dtype=np.int64)
         for axis, places, signs in zip(matrix.axes, (rows, columns), (row_signs, column_signs), strict=True):
-            places[named], signs[named] = (each[which] for each in find_variants(axis, variants, "The LD matrix"))
+            places[named], signs[named] = (
+                each[which.ravel()] for each in find_variants(axis, variants, "The LD matrix")
+            )
         values = matrix.to_numpy(float)[rows[..., None], columns[..., None, :]]
         return torch.from_numpy(values * row_signs[..., None] * column_signs[..., None, :]).to(self.device)
 

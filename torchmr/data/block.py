@@ -15,6 +15,7 @@ from torchmr.data.columns import PER_PAIR, PER_VARIANT, Declared
 LARGEST, SMALLEST_SE = 1e50, 1e-50
 # Padding that costs less than another round of solver steps would.
 FREE_WIDTH = 32
+RIDGE = 0.23  # of what chance could do to a panel's LD, which keeps a test's level; see docs/instruments.md
 
 
 def usable(beta: Any, se: Any) -> Any:
@@ -116,7 +117,9 @@ class Block:
                 columns[name] = torch.where(spread, columns[name], declared[name].fill)
             columns["used" + side], declared["used" + side] = flags.double(), PER_VARIANT
         if (people := columns.pop("panel_size", None)) is not None and "ld" in columns:
-            columns["ld"] = _shrunk(columns["ld"], people, functools.reduce(torch.logical_and, used.values()))
+            both, outcome = functools.reduce(torch.logical_and, used.values()), "se" + self.effects[-1]
+            columns["ld"], wider = _with_ridge(columns["ld"], people, both)
+            columns[outcome] = columns[outcome] * (wider[..., None] if len(declared[outcome].axes) > 1 else wider)
         one, *others = (columns["used" + side] for side in used)
         n = (dot(one, *others) if others else one.sum(-1)).long().expand(self.index.shape)
         columns |= {"n_snps": n, "n_dropped": (one.shape[-1] if mask is None else mask.sum(-1)) - n}
@@ -176,9 +179,12 @@ class Block:
         return replace(self, columns=columns, declared={**self.declared, "slot": PER_VARIANT})
 
 
-def _shrunk(ld: Tensor, people: Tensor, used: Tensor) -> Tensor:
-    """(R + λI)/(1 + λ) for each chromosome. A small panel's errors would pass for information in R's inverse."""
-    linked = ((ld != 0) & used[..., None, :]).sum(-1)
-    scale = (1 + 0.5 * (linked / people[..., None]).sqrt()).rsqrt()
+def _with_ridge(ld: Tensor, people: Tensor, used: Tensor) -> tuple[Tensor, Tensor]:
+    """R + λI, as correlations and a factor for the standard errors. A panel's errors would pass for information in R⁻¹.
+
+    For a share q of variants to people on a chromosome, chance moves R's eigenvalues by up to 2√q + q.
+    """
+    share = (((ld != 0) & used[..., None, :]).sum(-1) - 1).clamp(min=0) / people[..., None]
+    wider = torch.where(used, 1 + RIDGE * (2 * share.sqrt() + share), 1.0).sqrt()
     diagonal = torch.eye(ld.shape[-1], dtype=torch.bool, device=ld.device)
-    return torch.where(diagonal, ld, ld * scale[..., None] * scale[..., None, :])
+    return torch.where(diagonal, ld, ld / wider[..., None] / wider[..., None, :]), wider

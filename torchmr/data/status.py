@@ -67,7 +67,7 @@ _MEANINGS = {
     Status.NO_TIPPING_POINT: "no value of the parameter brings the estimate to 0",
     Status.NOT_APPLICABLE: "the pair has no such term, and the table no such row",
     Status.COLLINEAR: "the exposure effects cannot be told apart from each other, or from an intercept",
-    Status.WEAK_INSTRUMENTS: "the variants are too weak for this method, so any estimate is biased",
+    Status.WEAK_INSTRUMENTS: "the variants are too weak for this method, so any estimate is doubtful",
     Status.INPUT_ERROR: "a file of the pair could not be read or matched; the reason says why",
     Status.SAME_STUDY: "the exposure and the outcome are the same study",
     Status.INCOMPLETE_VARIANTS: "some variants lack a value that the method needs, such as a frequency or prevalence",

@@ -99,6 +99,9 @@ class Traits(Batch):
     def along(self) -> tuple[str, ...]:
         return self.names
 
+    def residual_df(self, n_snps: Tensor) -> Tensor:
+        return n_snps - (len(self.names) - 1)
+
     def _checked(self, given: Any) -> tuple[float, ...]:
         stages = tuple(given.tolist() if hasattr(given, "tolist") else given)
         if len(stages) != len(self.names) or not all(isinstance(stage, numbers.Real) for stage in stages):

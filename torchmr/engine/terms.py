@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from torchmr.data.arrays import is_concrete
-from torchmr.data.block import Block
+from torchmr.data.block import Block, dot
 from torchmr.data.status import Status, flag
-from torchmr.inference.tails import Z_95, normal_log_p, t_95, t_log_p
+from torchmr.inference.tails import Z_95, chi2_log_p, normal_log_p, t_95, t_log_p
 
 Columns = dict[str, Tensor]
 FEW = 20  # degrees of freedom; with more, a test at 0.05 that refers to the normal rejects at most 6.5%
@@ -46,6 +46,20 @@ def spread_df(df: Tensor, widening: Tensor) -> Tensor | None:
     widening = widening.detach()
     own = (df * widening / (widening - 1)).floor()
     return own.masked_fill(many | (df < 1) | ~(widening > 1) | (own > 1000), math.inf)
+
+
+def likeliest_spread_df(n: Tensor, widening: Tensor) -> Tensor | None:
+    """The same for a spread that was fitted without allowing for the slope, and so tends to be too small."""
+    return spread_df(n - 2, torch.where(widening > 1, widening * n / (n - 1), widening))
+
+
+def heterogeneity(q: Tensor, df: Tensor, slope: Tensor, block: Block) -> Columns:
+    """Q of a clean block, with its usual test, and one that allows for the errors of the exposure effects."""
+    noise = dot(
+        block["used_exposure"] * block["se_exposure"].square(), block["used_outcome"] / block["se_outcome"].square()
+    )
+    inflation = 1 + slope.square() * noise / block["n_snps"].clamp(min=1)
+    return {"q": q, **p_columns(chi2_log_p(q, df), "q_"), **p_columns(chi2_log_p(q / inflation, df), "q_adjusted_")}
 
 
 def only_estimate(columns: Columns) -> Columns:

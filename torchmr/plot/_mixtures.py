@@ -1,6 +1,7 @@
 """Which variants PCMR and LOVA put where."""
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 
 from torchmr.data.result import Result
@@ -52,8 +53,11 @@ def bootstrap(result: Result, *, pair: Pair = None, ax: Axes | None = None) -> A
     return ax
 
 
-def _by_validity(ax: Axes, valid: np.ndarray, *columns: np.ndarray | None) -> None:
-    for place, (own, name) in enumerate(((valid, "valid"), (~valid, "not valid"))):
+def _by_validity(ax: Axes, variants: pd.DataFrame, *columns: np.ndarray | None) -> None:
+    valid = variants["valid"].to_numpy(bool)
+    weak = variants.get("weak", pd.Series(False, variants.index)).fillna(False).to_numpy(bool)
+    groups = {"valid": valid, "not valid": ~valid & ~weak} | ({"too weak to use": weak} if weak.any() else {})
+    for place, (name, own) in enumerate(groups.items()):
         chosen = (None if column is None else column[own] for column in columns)
         style.points(ax, *chosen, label=f"{name}: {own.sum():,} variants", markersize=4, **style.point_style(place))
 
@@ -61,11 +65,7 @@ def _by_validity(ax: Axes, valid: np.ndarray, *columns: np.ndarray | None) -> No
 def valid_set(result: Source, *, pair: Pair = None, ax: Axes | None = None) -> Axes:
     """The variants that LOVA judged valid, and its line with the 95% interval."""
     view = View.of(result, pair)
-    rows, valid, columns = (
-        view.rows("valid_set"),
-        view.per_variant("valid_set")["valid"].to_numpy(bool),
-        view.oriented(),
-    )
+    rows, valid, columns = (view.rows("valid_set"), view.per_variant("valid_set"), view.oriented())
     ax, ends = effect_axes(view, ax, "LOVA's valid set"), np.array([0, 1.03 * columns[0].max()])
     _by_validity(ax, valid, *columns)
     for place, row in zip((0, 2), rows.dropna(subset="estimate").to_dict("records"), strict=False):
@@ -84,7 +84,7 @@ def direct_effects(result: Source, *, pair: Pair = None, ax: Axes | None = None)
     ax = effect_axes(view, ax, "LOVA's direct effects")
     ax.set_ylabel(f"Direct effect on {view.name('outcome')}")
     direct = own["direct_effect"].to_numpy() * np.where(x < 0, -1, 1)
-    _by_validity(ax, own["valid"].to_numpy(bool), abs(x), direct, None, own["direct_se"].to_numpy())
+    _by_validity(ax, own, abs(x), direct, None, own["direct_se"].to_numpy())
     ax.set_xlim(0)
     style.legend(ax)
     return ax

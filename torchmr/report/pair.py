@@ -128,6 +128,7 @@ def _diagnostics(view: View) -> list[list[str]]:
     for line, row in {"IVW": origin, "Egger": intercept}.items():
         if row["status"] == Status.OK:
             result = f"Q = {number(row['q'])} on {row['df']:.0f} df, p = {probability(row, 'q_')}; I² = {row['i2']:.0%}"
+            result += f"; allowing for the exposure's errors, p = {probability(row, 'q_adjusted_')}"
             rows.append([f"Heterogeneity about the {line} line", result, "A sign that some variants are invalid."])
     if intercept["status"] == Status.OK:
         size = f"{number(intercept['intercept'], 3)} (se {number(intercept['intercept_se'], 3)})"

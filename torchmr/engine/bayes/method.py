@@ -55,7 +55,7 @@ class Bayesian(Method):
 
     def infer(self, posterior: Posterior, quantities: Quantities, block: Block, job: Job) -> Summary:
         if self.inference == "laplace":
-            return laplace(posterior, quantities, job.plan)
+            return laplace(posterior, quantities, job.data.residual_df(block["n_snps"]), job.plan)
         effort = Effort(self.target_ess, self.max_draws or DRAWS_PER_ESS * self.target_ess)
         with torch.no_grad():
             summary = hmc(posterior, quantities, effort, job.draws(block), job.plan, not job.brief)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchmr.data.status import Status, flag
-from torchmr.engine.terms import Columns, normal_term, p_columns
+from torchmr.engine.terms import Columns, only_estimate, p_columns, t_term
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan
 from torchmr.inference.implicit import attach_gradient
@@ -61,12 +61,13 @@ def _approximate(posterior: Posterior, plan: Plan) -> tuple[Problems, Solution, 
     return problems, Solution(solution.theta, found), covariance
 
 
-def laplace(posterior: Posterior, quantities: Quantities, plan: Plan) -> Summary:
+def laplace(posterior: Posterior, quantities: Quantities, df: Tensor, plan: Plan) -> Summary:
+    """The curvature takes the variances as known, for which the t distribution with `df` makes up."""
     problems, solution, covariance = _approximate(posterior, plan)
     units, size = posterior.units, posterior.units.shape[1]
     effects = attach_gradient(problems, solution, plan)[:size].T * units
-    covariance = covariance[:, :size, :size] * units[:, :, None] * units[:, None]
-    columns = from_normal(quantities, effects, covariance)
+    covariance = covariance[:, :size, :size] * (units[:, :, None] * units[:, None]).detach()
+    columns = from_normal(quantities, effects, covariance, df)
     columns |= {name: torch.full_like(columns["se"], math.nan) for name in DIAGNOSTICS}
     failed = ~solution.converged
     return Summary(
@@ -112,6 +113,15 @@ def hmc(posterior: Posterior, quantities: Quantities, effort: Effort, draws: Dra
     return summary
 
 
+def over_particles(likelihood: Callable[..., Tensor], *sites: tuple[Tensor, int]) -> Tensor:
+    """For Pyro, which may put axes of particles before the pairs'. Each site comes with its own number of axes."""
+    particles = torch.broadcast_shapes(*(value.shape[: value.ndim - axes] for value, axes in sites))
+    if not particles:
+        return likelihood(*(value for value, _ in sites))
+    values = [value.expand(*particles, *value.shape[-axes:]).flatten(0, -axes - 1) for value, axes in sites]
+    return torch.vmap(likelihood)(*values).unflatten(0, particles)
+
+
 def from_draws(values: Tensor) -> Columns:
     """The standard columns from draws along the last axis. The p-value is the normal tail of mean/sd."""
     mean, sd = values.mean(-1), values.std(-1)
@@ -119,7 +129,7 @@ def from_draws(values: Tensor) -> Columns:
     return {"estimate": mean, "se": sd, "ci_low": low, "ci_high": high, **p_columns(normal_log_p(mean / sd))}
 
 
-def from_normal(quantities: Quantities, effects: Tensor, covariance: Tensor) -> Columns:
+def from_normal(quantities: Quantities, effects: Tensor, covariance: Tensor, df: Tensor) -> Columns:
     """The standard columns from a normal approximation, by the delta method."""
     estimate, size = quantities(effects), effects.shape[-1]
     with torch.inference_mode(False), torch.enable_grad():
@@ -127,4 +137,4 @@ def from_normal(quantities: Quantities, effects: Tensor, covariance: Tensor) -> 
         copies = effects.detach()[:, None].expand(-1, estimate.shape[-1], size).clone().requires_grad_()
         (slopes,) = torch.autograd.grad(quantities(copies).diagonal(dim1=1, dim2=2).sum(), copies)
     se = ((slopes @ covariance) * slopes).sum(-1).sqrt()
-    return {name: value.detach() for name, value in normal_term(estimate, se).items()} | {"estimate": estimate}
+    return only_estimate(t_term(estimate, se, df[:, None].double()))

@@ -55,7 +55,12 @@ class PosteriorResult(Result):
         shape, size = self.data.batch_shape, self.effects.shape[-1]
         effects = self.effects.reshape(-1, size).double()
         covariance = self.covariance.reshape(-1, size, size).double()
-        columns = from_normal(lambda values: quantity(values)[..., None], effects, covariance)
+        columns = from_normal(
+            lambda values: quantity(values)[..., None],
+            effects,
+            covariance,
+            self.data.residual_df(self.n_snps).flatten(),
+        )
         columns = {name: values[:, 0] for name, values in columns.items()}
         if self.settings["inference"] == "hmc":
             if not self.chains and effects.isfinite().any():

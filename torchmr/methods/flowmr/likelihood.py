@@ -1,5 +1,6 @@
 """FLOW-MR for other optimisers and samplers: a module to train, and an ordinary Pyro model."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -7,12 +8,13 @@ from torch import Tensor
 
 from torchmr.data.block import Block
 from torchmr.data.traits import Traits
+from torchmr.engine.bayes.posterior import over_particles
 from torchmr.engine.likelihood import Likelihood
 from torchmr.engine.method import Method
 from torchmr.engine.terms import Columns
 from torchmr.methods.flowmr.network import Network
 from torchmr.methods.flowmr.posterior import Estimates, log_likelihood
-from torchmr.methods.flowmr.priors import Priors
+from torchmr.methods.flowmr.priors import WIDE_SD, WIDER_EFFECTS, Priors
 
 
 def in_input_units(network: Network, estimates: Estimates, total: Tensor, variances: Tensor, odds: Tensor) -> Tensor:
@@ -65,22 +67,26 @@ class FlowLikelihood(Likelihood):
         return in_input_units(self.network, Estimates.of(block, noise_corr), *parameters)
 
 
-def pyro_model(network: Network, estimates: Estimates, priors: Priors) -> Callable[[], Columns]:
+def pyro_model(network: Network, estimates: Estimates, priors: Priors, wide: bool) -> Callable[[], Columns]:
     import pyro
     import pyro.distributions as dist
 
     means = torch.stack([priors.spike, priors.slab], 2)
-    units = network.ratios(priors.unit)
+    units = network.ratios(priors.unit) * (WIDER_EFFECTS if wide else 1)
+    spread_prior = (
+        dist.LogNormal(means.log(), WIDE_SD) if wide else dist.InverseGamma(torch.full_like(means, 3), 2 * means)
+    )
+    likelihood = functools.partial(in_input_units, network, estimates)
     ones = torch.ones_like(units)
 
     def model() -> Columns:
         with pyro.plate("pair", len(means), device=str(means.device)):
             spread = pyro.sample("effect_variance", dist.InverseGamma(2 * ones[:, 0], ones[:, 0] / 2))
             total = pyro.sample("total", dist.Normal(0 * ones, spread.sqrt()[..., None] * units).to_event(1))
-            variances = pyro.sample("variances", dist.InverseGamma(torch.full_like(means, 3), 2 * means).to_event(2))
+            variances = pyro.sample("variances", spread_prior.to_event(2))
             slab = dist.Beta(torch.full_like(priors.share, 2), 2 / priors.share - 2)
             share = pyro.sample("slab_share", slab.to_event(1))
-            pyro.factor("estimates", in_input_units(network, estimates, total, variances, share.logit()))
+            pyro.factor("estimates", over_particles(likelihood, (total, 2), (variances, 3), (share.logit(), 2)))
         return {"total": total, "direct": network.direct(total), "variances": variances, "slab_share": share}
 
     return model

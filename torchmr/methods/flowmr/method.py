@@ -19,7 +19,7 @@ from torchmr.data.traits import Traits
 from torchmr.engine.bayes.method import Bayesian, Inference, describe_inference, row_of
 from torchmr.engine.bayes.posterior import Summary
 from torchmr.engine.fitter import Fit, Job
-from torchmr.engine.strength import conditional_f, describe_strength
+from torchmr.engine.strength import LEAST_F, conditional_f, describe_strength
 from torchmr.engine.terms import Columns
 from torchmr.inference.execution import Plan
 from torchmr.methods.flowmr.likelihood import FlowLikelihood, pyro_model
@@ -111,15 +111,14 @@ class FlowMR(Bayesian):
         return self.second_stage and self.slab_share is None
 
     def _modelled(self, block: Block, network: Network, noise_corr: Tensor | None) -> tuple[Block, Priors]:
-        """The block as the model takes it, and its priors. Dividing a variant's estimates by its size leaves the effects."""
-        if self.wide:
-            estimates = Estimates.of(block, noise_corr)
-            own, noise = estimates.own_effects(network, estimates.rough_totals(network) * estimates.edge_units(network))
-            later = network.stages.count(network.stages[0])
-            sizes = variant_sizes(own[:, later:], noise[:, later:], block.stacked("se"), block["mask"])[..., None]
-            block = replace(block, columns=block.columns | {name: block[name] / sizes for name in ("beta", "se")})
-            return block, wide_priors(block.stacked("beta"), block.stacked("se").square(), block["mask"])
-        return block, self._priors(block)
+        """The block as the model takes it, with each variant divided by its size, and the priors."""
+        if not self.wide:
+            return block, self._priors(block)
+        estimates, earliest = Estimates.of(block, noise_corr), network.stages.count(network.stages[0])
+        own, noise = estimates.own_effects(network, estimates.rough_totals(network) * estimates.edge_units(network))
+        sizes = variant_sizes(own[:, earliest:], noise[:, earliest:], block.stacked("se"), block["mask"])[..., None]
+        block = replace(block, columns=block.columns | {name: block[name] / sizes for name in ("beta", "se")})
+        return block, wide_priors(block.stacked("beta"), block.stacked("se").square(), block["mask"], earliest)
 
     def _priors(self, block: Block) -> Priors:
         beta = block.stacked("beta")
@@ -140,6 +139,8 @@ class FlowMR(Bayesian):
 
         exposures = block.stacked("beta")[:, :-1], block.stacked("se")[:, :-1], block["mask"]
         strength = conditional_f(*exposures, None if noise_corr is None else noise_corr[:, :-1, :-1])
+        if self.inference == "laplace":  # the posterior is then too skewed for a normal approximation at its mode
+            summary.status = flag(Status.WEAK_INSTRUMENTS, (strength < LEAST_F).any(1), summary.status)
         details = {"effects": summary.effects, "covariance": summary.covariance, "strength": strength}
         details |= {f"prior_{name}": values for name, values in priors._asdict().items()}
         details |= {} if noise_corr is None else {"noise_corr": noise_corr}
@@ -153,18 +154,22 @@ class FlowMR(Bayesian):
             return FlowLikelihood(self, data, block, noise_corr, self._priors(block))
 
     def pyro_model(self, data: Traits, background: Traits | None = None) -> Callable[[], Columns]:
-        """The first stage's posterior as an ordinary Pyro model without arguments, which returns its parameters.
+        """The posterior as an ordinary Pyro model without arguments, which returns its parameters.
 
         Its sites, in a plate over the flattened batch, are `effect_variance`, `total` [edge], `variances`
         [trait, 2] and `slab_share` [trait]. Edges are in the order of a result's `edges`.
         """
         block, noise_corr = self.flat_inputs(data, background)
         _check_enumerable(data, "The Pyro model")
-        return pyro_model(Network(data.stages), Estimates.of(block, noise_corr), self._priors(block))
+        block, priors = self._modelled(block, network := Network(data.stages), noise_corr)
+        return pyro_model(network, Estimates.of(block, noise_corr), priors, self.wide)
 
     @staticmethod
     def describe(rows: Mapping[Any, Row]) -> list[str]:
-        return [describe_inference(rows), describe_strength(rows)]
+        notes = [describe_inference(rows), describe_strength(rows)]
+        if next(iter(rows.values()))["status"] == Status.WEAK_INSTRUMENTS.label:
+            notes.append("Laplace inference needs a conditional F of 10. The default, inference='hmc', does not.")
+        return notes
 
 
 def _terms(network: Network, names: tuple[str, ...], summary: Summary, strength: Tensor) -> dict[Term, Columns]:

@@ -22,7 +22,7 @@ from torchmr.inference.gaussian import bordered, inverse_bordered, mixture_gradi
 from torchmr.inference.objective import Conditional, Differenced, Problems, Solution, Value, Vector
 from torchmr.inference.solve import solve
 from torchmr.methods.flowmr.network import Network
-from torchmr.methods.flowmr.priors import WIDE_SD, Priors
+from torchmr.methods.flowmr.priors import WIDE_SD, WIDER_EFFECTS, Priors
 
 HYPER_MOVES = 4  # Metropolis moves of a trait's spike and slab between two HMC steps
 
@@ -211,7 +211,12 @@ class FlowPosterior(Posterior):
         hyper = torch.cat([means[..., :2].log(), means[..., 2:].logit()], 2).detach()
         start = torch.cat([estimates.rough_totals(network).detach(), hyper.flatten(1)], 1).T.contiguous()
         self.objective = Enumerated(network, wide) if draws is None else GivenSlabs(network, wide)
-        data = [self.units / network.ratios(priors.unit), means, estimates.matrix, estimates.used]
+        data = [
+            self.units / network.ratios(priors.unit) / (WIDER_EFFECTS if wide else 1),
+            means,
+            estimates.matrix,
+            estimates.used,
+        ]
         if draws is not None:
             data.append(torch.zeros_like(estimates.matrix[:, :-1, -1]))
         self.problems = Problems.unbounded(self.objective, data, start)

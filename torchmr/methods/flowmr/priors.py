@@ -10,7 +10,8 @@ STEPS = 100  # with the starts below, these define the priors: the likelihood is
 START_SHARE, START_SPIKE, START_SLAB = 0.05, 0.1, 100.0
 LEAST_VARIANCE = 1e-8  # as a share of the mean squared estimate
 COMPARABLE = (2.5, 5.0)  # ratios to the median trait's scale, from left alone to wholly rescaled
-WIDE_SHARE, WIDE_SD = 0.2, 2.0  # the slab's prior share, and the prior sd of a log variance
+WIDE_SHARE, WIDE_SD = 0.2, 1.3  # the slab's prior share, and the prior sd of a log variance
+WIDER_EFFECTS = 2.0  # times the authors' prior, which pulls weakly measured effects of 1 or more towards 0
 POWER_STEPS, POWER_PRIOR, LARGEST_EXCESS = 12, 8.0, 6.0
 SHARE_RANGE = (1e-4, 0.999)
 
@@ -24,10 +25,11 @@ class Priors(NamedTuple):
     unit: Tensor  # the effects' prior applies to each trait divided by this
 
 
-def wide_priors(beta: Tensor, noise: Tensor, mask: Tensor) -> Priors:
+def wide_priors(beta: Tensor, noise: Tensor, mask: Tensor, earliest: int) -> Priors:
     """Medians of log-normal priors that span all that a trait's own effects could be, from unmeasurable to the whole.
 
     Priors that are fitted to a trait's estimates take what earlier traits cause for its own, and so bias the effects.
+    That cannot happen to the `earliest` traits.
     """
     used, n = mask[:, None].double(), mask.sum(1).clamp(min=1)[:, None]
     typical = ((noise.log() * used).sum(2) / n).exp()
@@ -35,7 +37,9 @@ def wide_priors(beta: Tensor, noise: Tensor, mask: Tensor) -> Priors:
     least = typical * (2 / n).sqrt()
     whole = torch.hypot((((beta.square() - noise) * used).sum(2) / n).clamp(min=0), least)
     unit = _prior_units((whole + typical / 4).log() / 2)
-    return Priors(torch.full_like(whole, WIDE_SHARE), (least * whole).sqrt(), whole, unit)
+    first = torch.arange(beta.shape[1], device=beta.device) < earliest
+    spike, slab = torch.where(first, whole / 2, (least * whole).sqrt()), torch.where(first, 3 * whole, whole)
+    return Priors(torch.full_like(whole, WIDE_SHARE), spike, slab, unit)
 
 
 def variant_sizes(own: Tensor, noise: Tensor, se: Tensor, mask: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchmr.data.batch import Batch
 from torchmr.data.block import Block
+from torchmr.engine.bayes.posterior import over_particles
 from torchmr.engine.likelihood import Likelihood
 from torchmr.engine.method import Method
 from torchmr.engine.terms import Columns
@@ -85,7 +86,10 @@ def pyro_model(block: Block, noise_corr: Tensor | None, prior: Prior) -> Callabl
             else:
                 shape = torch.full_like(prior.scales, prior.shape)
                 sds = pyro.sample("variance", dist.InverseGamma(shape, prior.scales).to_event(1)).sqrt()
-            pyro.factor("estimates", likelihood(sites["group0"], sites["interaction"], sds.square()))
+            pyro.factor(
+                "estimates",
+                over_particles(likelihood, (sites["group0"], 1), (sites["interaction"], 1), (sds.square(), 2)),
+            )
         return sites | {"exposure_sd": sds[..., 0], "direct_sd": sds[..., 1:]}
 
     return model

@@ -22,13 +22,18 @@ from torchmr.engine.fitter import Fit, Job
 from torchmr.engine.ld import screen_ld
 from torchmr.engine.likelihood import Likelihood, flat_block, typical_size
 from torchmr.engine.method import Method
-from torchmr.engine.terms import Columns, blank, p_columns, screen_exposure, t_term
+from torchmr.engine.terms import Columns, blank, only_estimate, p_columns, screen_exposure, t_term
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan
 from torchmr.inference.resample import MOST_FAILED, mean_and_variance, replicate
-from torchmr.inference.tails import t_log_p
+from torchmr.methods.lova.pleiotropy import authors_tests, pleiotropy_tests
 from torchmr.methods.lova.selection import LEAST_VALID, Regression, Selector, Validity, variance
 from torchmr.methods.lova.variants import Variants
+
+# How large another group must be, beside the one found, to make the answer ambiguous. Counts vary by chance, and
+# after a restart nothing but its weight favours the group that was found.
+RIVAL_SHARE, RIVAL_SHARE_AFTER_RESTART = 0.8, 0.25
+MOST_WEAK = 0.5
 
 
 class LOVA(Method):
@@ -124,49 +129,67 @@ class LOVA(Method):
     def variants(self, block: Block, relevance: float) -> tuple[Variants, Tensor]:
         return Variants.of(block, self.variance == "latent", self.rho, relevance)
 
-    def selector(self, plan: Plan) -> Selector:
-        return Selector(Validity(NormalDist().inv_cdf(self.p_direct / 2) ** 2), self.solver, plan)
+    def selector(self, plan: Plan, overlapping: bool = False) -> Selector:
+        return Selector(Validity(NormalDist().inv_cdf(self.p_direct / 2) ** 2, overlapping), self.solver, plan)
 
     def fit_block(self, block: Block, job: Job) -> Fit:
-        (variants, units), selector = self.variants(block, self.relevance), self.selector(job.plan)
-        unit = units[:, 1] / units[:, 0]
+        variants, units = self.variants(block, self.relevance)
+        selector, unit = self.selector(job.plan, variants.overlapping), units[:, 1] / units[:, 0]
         start = self.start / unit.detach()
-        first, second = (selector.select(variants.columns, at) for at in (start, variants.median()))
+        first = selector.select(variants.columns, start)
         restarted = first.size < LEAST_VALID
         found, widened = selector.with_restart(variants, start, first)
-        ambiguous, used = widened | (~restarted & (second.size >= 2 * first.size)), variants.widened(widened)
-        fit, other = selector.regress(found, used.columns), selector.regress(second, variants.columns)
+        used = variants.widened(widened)
+        fit = selector.regress(found, used.columns)
+        second = selector.rival(variants, fit)
+        other = selector.regress(second, variants.columns)
+        share = torch.where(restarted, RIVAL_SHARE_AFTER_RESTART, RIVAL_SHARE)
+        rivalled = (second.size >= LEAST_VALID) & (widened | (second.size >= share * found.size))
         spread, unstable, permutation = self._resample(selector, variants, used, start, fit, job.draws(block))
 
+        with torch.no_grad():
+            valid, rival = (
+                selector.validity.valid(each.slope, *own.columns) > 0
+                for each, own in ((found, used), (second, variants))
+            )
+            weak = block["mask"] & (selector.validity.strong(found.slope, *used.columns) == 0)
+            direct = (variants.y - fit.estimate[:, None] * variants.x) * units[:, 1:]
+            direct_se = variants.sy * variance(fit.estimate[:, None], *variants.spread).sqrt() * units[:, 1:]
+            if self.variance == "latent":
+                tests = authors_tests(direct, variants.x, block["mask"], "") | authors_tests(
+                    direct, variants.x, valid, "valid_"
+                )
+            else:
+                tests = pleiotropy_tests(used, fit.estimate, selector.validity)
+            f = (variants.x / variants.sx).square()
+            strengths = [(f * group).sum(1) / group.sum(1) for group in (valid, rival)]
         failed = (found.size < LEAST_VALID) | ~found.converged
         status = flag(Status.NOT_CONVERGED, ~found.converged, torch.zeros_like(failed, dtype=torch.int8))
         status = flag(Status.UNSTABLE_RESAMPLING, unstable, flag(Status.TOO_FEW_VALID, failed, status))
-        status = flag(Status.AMBIGUOUS, ambiguous, status)
-        with torch.no_grad():
-            valid = selector.validity.valid(found.slope, *used.columns[:6]) > 0
-            direct = (variants.y - fit.estimate[:, None] * variants.x) * units[:, 1:]
-            direct_se = variants.sy * variance(fit.estimate[:, None], *variants.spread).sqrt() * units[:, 1:]
-            tests = _pleiotropy(direct, variants.x, block["mask"], "") | _pleiotropy(
-                direct, variants.x, valid, "valid_"
-            )
+        status = flag(Status.AMBIGUOUS, rivalled | widened, status)
+        status = flag(Status.WEAK_INSTRUMENTS, weak.sum(1) > MOST_WEAK * block["n_snps"], status)
         main = _row(fit, torch.fmax(fit.se.detach(), spread).masked_fill(unstable, math.nan), unit) | {
             "estimate_standardised": fit.estimate if self.variance == "latent" else torch.full_like(unit, math.nan),
             "permutation_pvalue": permutation,
+            "mean_f_valid": strengths[0],
             **tests,
         }
         flags = {
             "n_valid": found.size,
+            "n_below_threshold": weak.sum(1).double(),
             "restarted": (restarted & ~widened).double(),
             "widened": widened.double(),
             "cycled": found.cycled.double(),
         }
-        alternative = _row(other, other.se.detach(), unit) | {"n_valid": second.size}
-        absent = torch.full_like(status, Status.NOT_APPLICABLE).masked_fill(ambiguous, Status.AMBIGUOUS)
+        alternative = _row(other, other.se.detach(), unit) | {"n_valid": second.size, "mean_f_valid": strengths[1]}
+        absent = torch.full_like(status, Status.NOT_APPLICABLE).masked_fill(rivalled, Status.AMBIGUOUS)
         terms = {
             "causal": blank(main, failed) | flags | {"status": status},
-            "alternative": blank(alternative, ~ambiguous) | {"status": absent},
+            "alternative": blank(alternative, ~rivalled | failed)
+            | {"status": absent.masked_fill(failed, Status.NOT_APPLICABLE)},
         }
-        return Fit(terms, variants=blank({"valid": valid, "direct_effect": direct, "direct_se": direct_se}, failed))
+        by_variant = blank({"valid": valid, "direct_effect": direct, "direct_se": direct_se}, failed)
+        return Fit(terms, variants=by_variant | {"weak": weak})
 
     @torch.no_grad()
     def _resample(
@@ -175,6 +198,7 @@ class LOVA(Method):
         """The procedure's sd over bootstrap samples, whether too many failed, and the permutation p-value."""
 
         plan, linked = selector.plan, variants.correlation is not None
+        separate, plain = used.without_overlap(), self.selector(plan)
 
         def refit(source: Tensor, draws: Draws) -> tuple[Tensor]:
             sample = variants.resampled(source, draws, plan)
@@ -185,10 +209,10 @@ class LOVA(Method):
             return (again.estimate.masked_fill(found.size == 0, math.nan),)
 
         def permuted(source: Tensor, draws: Draws) -> tuple[Tensor, ...]:
-            columns = used.shuffled_columns(source, draws, plan)
-            found = selector.select(columns, start[source])
+            columns = separate.shuffled_columns(source, draws, plan)
+            found = plain.select(columns, start[source])
             plan.advance(len(source))
-            again = selector.regress(found, columns)
+            again = plain.regress(found, columns)
             return again.estimate.masked_fill(found.size < LEAST_VALID, 0.0), again.se, again.df
 
         # Eager work copies its data several times, and so takes smaller chunks.
@@ -218,6 +242,15 @@ class LOVA(Method):
             f"{probability(row, 'inside_')}; among the valid, "
             f"{probability(row, 'valid_directional_')} and {probability(row, 'valid_inside_')}.",
         ]
+        if (other := rows.get("alternative")) is not None:
+            wording = "{:.0f} variants of mean F {:.3g} have the slope {:.3g}"
+            groups = (wording.format(each["n_valid"], each["mean_f_valid"], each["estimate"]) for each in (row, other))
+            notes.append(f"{', and '.join(groups)}. These data cannot say which group is the valid one.")
+        if row["n_below_threshold"]:
+            advice = " If they were chosen in another study, set p_exposure=1." * (row["status"] == "weak_instruments")
+            notes.append(
+                f"{row['n_below_threshold']:.0f} variants miss p_exposure, and are too weak to be used.{advice}"
+            )
         if row["widened"]:
             notes.append("too few valid variants pass p_exposure, so those with F above 10 are used.")
         if row["cycled"]:
@@ -233,8 +266,8 @@ class LOVALikelihood(Likelihood):
     def __init__(self, method: LOVA, pairs: Batch, temperature: float) -> None:
         super().__init__(method, pairs)
         method.prepare(pairs, Plan.make(pairs.device))
-        self.relevance, self.selector = method.relevance, method.selector(Plan.make("cpu"))
-        block, self.temperature = flat_block(pairs), temperature
+        block, self.temperature, self.relevance = flat_block(pairs), temperature, method.relevance
+        self.selectors = [method.selector(Plan.make("cpu"), overlapping) for overlapping in (False, True)]
         unit = typical_size(block["se_outcome"], block["mask"]) / typical_size(block["beta_exposure"], block["mask"])
         self.register_buffer("unit", self.shaped(unit))
         self.add_parameter("raw_slope", method.start / unit)
@@ -250,7 +283,7 @@ class LOVALikelihood(Likelihood):
     def log_likelihood(self, block: Block) -> Tensor:
         variants, units = self.method.variants(block, self.relevance)
         slope = self.flat(self.slope) * units[:, 0] / units[:, 1]
-        return self.selector.objective(slope, self.temperature, *variants.columns)
+        return self.selectors[variants.overlapping].objective(slope, self.temperature, *variants.columns)
 
 
 def _summarised(data: Batch | Cohort) -> Batch:
@@ -259,21 +292,5 @@ def _summarised(data: Batch | Cohort) -> Batch:
 
 
 def _row(fit: Regression, se: Tensor, unit: Tensor) -> Columns:
-    naive = {"se_naive": (fit.se * unit).detach(), **p_columns(fit.log_p, "naive_")}
-    return t_term(fit.estimate * unit, se * unit.detach(), fit.df) | naive
-
-
-def _pleiotropy(direct: Tensor, x: Tensor, kept: Tensor, prefix: str) -> Columns:
-    """The t-test of the direct effects' mean, and Pearson's test against x, for the alleles that raise the exposure."""
-    kept = kept & (x != 0)
-    n, values = kept.sum(1).double(), torch.stack([direct * x.sign(), x.abs()]) * kept
-    means = values.sum(2) / n
-    u, x = (values - means[..., None]) * kept
-    spread = u.square().sum(1)
-    r = (u * x).sum(1) / (spread * x.square().sum(1)).sqrt()
-    return {
-        f"{prefix}direct_mean": means[0],
-        **p_columns(t_log_p(means[0] * (n * (n - 1) / spread).sqrt(), n - 1), f"{prefix}directional_"),
-        f"{prefix}inside_r": r,
-        **p_columns(t_log_p(r * ((n - 2) / (1 - r.square()).clamp(min=0)).sqrt(), n - 2), f"{prefix}inside_"),
-    }
+    naive = {"se_naive": fit.se * unit, **p_columns(fit.log_p, "naive_")}
+    return only_estimate(t_term(fit.estimate * unit, se * unit, fit.df) | naive)

@@ -18,7 +18,10 @@ from torchmr.methods.lova.variants import Variants
 LEAST_VALID = 3
 MAX_STEPS = 5000
 SAME = 1e-12
-INDEPENDENT = 6  # how many columns the variants have without LD
+GRADIENT_STEPS = 6
+INDEPENDENT = 7  # how many columns the variants have without LD
+RIVAL_STARTS = (0.05, 0.15, 0.3, 0.5, 0.7, 0.85, 0.95)
+APART = 3.0  # standard errors
 # Any warmer, and the smooth objective would pass over the optima that EM stops at.
 TEMPERATURES = tuple(0.01 * 0.6**step for step in range(16))
 
@@ -73,24 +76,38 @@ class Validity:
     """Which variants are valid at a slope."""
 
     limit: float  # the largest u²/var(u) of a valid variant
+    overlapping: bool
 
-    def valid(self, slope: Tensor, x: Tensor, y: Tensor, a: Tensor, b: Tensor, c: Tensor, count: Tensor) -> Tensor:
+    def instruments(self, slope: Tensor, x: Tensor, y: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+        """x without the error that it shares with u through overlapping samples, which would pass for an effect."""
+        if not self.overlapping:
+            return x
+        return x - c * torch.addcmul(y, x, slope[:, None], value=-1) / variance(slope[:, None], a, b, c)
+
+    def strong(self, slope: Tensor, *columns: Tensor) -> Tensor:
+        """The counts of the variants that are not weak."""
+        _, _, _, b, _, count, least_f = columns[:INDEPENDENT]
+        return count * (self.instruments(slope, *columns[:5]).square() > least_f * b) if self.overlapping else count
+
+    def valid(self, slope: Tensor, *columns: Tensor) -> Tensor:
         """The valid variants' counts."""
-        slope = slope[:, None]
+        (x, y, a, b, c), count, slope = columns[:5], self.strong(slope, *columns), slope[:, None]
         return count * (torch.addcmul(y, x, slope, value=-1).square_() < variance(slope, a, b, c).mul_(self.limit))
 
     def sums(self, slope: Tensor, *columns: Tensor) -> tuple[Tensor, ...]:
         """The valid set's size, and its weighted Σx², Σxy and Σy²; generalised least squares with LD."""
         with torch.no_grad():
-            counts = self.valid(slope, *columns[:6])
-        x, y = columns[:2]
-        if len(columns) == INDEPENDENT:
-            return counts.sum(1), *Sums.of(x, y, counts)
-        kept = counts > 0
-        identity = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
-        factor, _ = torch.linalg.cholesky_ex(torch.where(kept[:, None] & kept[..., None], columns[6], identity))
-        x, y = whiten(factor, x * counts.sqrt(), y * counts.sqrt())
-        return counts.sum(1), *Sums.of(x, y)
+            counts = self.valid(slope, *columns)
+        if len(columns) == INDEPENDENT and not self.overlapping:
+            return counts.sum(1), *Sums.of(columns[0], columns[1], counts)
+        x, y, instruments = (each * counts.sqrt() for each in (*columns[:2], self.instruments(slope, *columns[:5])))
+        if len(columns) > INDEPENDENT:
+            kept, identity = counts > 0, torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
+            factor, _ = torch.linalg.cholesky_ex(torch.where(kept[:, None] & kept[..., None], columns[-1], identity))
+            x, y, instruments = whiten(factor, x, y, instruments)
+        xx, xy = (instruments * x).sum(1), (instruments * y).sum(1)
+        own = xy / xx.masked_fill(xx == 0, 1.0)
+        return counts.sum(1), xx, xy, (y - own[:, None] * x).square().sum(1) + own * xy
 
 
 @dataclass(frozen=True)
@@ -106,6 +123,10 @@ class Selector:
     def regress(self, found: Found, columns: Sequence[Tensor]) -> Regression:
         """Differentiable for the fixed valid set. Without any valid variants, the numbers are stand-ins."""
         size, *sums = self._sums(found.slope, columns)
+        # With overlap the sums depend on the slope, and its gradient settles as the slope itself did.
+        for _ in range(GRADIENT_STEPS if self.validity.overlapping and sums[1].requires_grad else 0):
+            slope = Sums(*sums).line().slope
+            size, *sums = self._sums(found.slope + (slope - slope.detach()), columns)
         line, df = Sums(*sums).line(), (size - 1).clamp(min=1)
         return Regression(line.slope, line.se(df), df)
 
@@ -128,7 +149,7 @@ class Selector:
 
     def objective(self, slope: Tensor, temperature: float, *columns: Tensor) -> Tensor:
         """Its gradient is the M step's, with a soft indicator of validity."""
-        x, y, a, b, c, count = columns[:6]
+        (x, y, a, b, c), count = columns[:5], self.validity.strong(slope.detach(), *columns)
         spread = variance(slope[:, None], a, b, c).detach()
         margin = self.validity.limit - (y - slope[:, None] * x).square() / spread
         return (count * spread * softplus(margin, beta=1 / temperature)).sum(1)
@@ -142,7 +163,7 @@ class Selector:
             with torch.enable_grad():
                 (gradient,) = torch.autograd.grad(self.objective(slope, temperature, *columns).sum(), slope)
             # Each problem's own learning rate is the inverse of its curvature.
-            information = (self.validity.valid(slope, *columns[:6]) * columns[0].square()).sum(1)
+            information = (self.validity.valid(slope, *columns) * columns[0].square()).sum(1)
             slope.grad = torch.where(information > 0, gradient / (2 * information), 0.0)
             optimiser.step()
         return slope.detach()
@@ -159,7 +180,7 @@ class Selector:
             return found, widened
         part = variants[rows]
         second, weak = self.select(part.columns, part.median()), self.select(part.widened().columns, start[rows])
-        ours, theirs = (self.validity.valid(each.slope, *part.columns[:6]) for each in (second, weak))
+        ours, theirs = (self.validity.valid(each.slope, *part.columns) for each in (second, weak))
         apart = 2 * (ours * (theirs > 0)).sum(1) < second.size
         chosen = apart & (second.size >= LEAST_VALID) & (weak.size >= LEAST_VALID) & weak.converged
         second = second.unless(second.size < found.size[rows], Found(*(own[rows] for own in found))).unless(
@@ -168,12 +189,25 @@ class Selector:
         found = Found(*(own.index_copy(0, rows, new) for own, new in zip(found, second, strict=True)))
         return found, widened.index_copy(0, rows, chosen)
 
+    @torch.no_grad()
+    def rival(self, variants: Variants, fit: Regression) -> Found:
+        """The largest valid set whose slope is clearly not the fit's, from starts all along the variants' ratios."""
+        starts = torch.cat([variants.median()[None], variants.quantiles(RIVAL_STARTS)])
+        source = torch.arange(starts.shape[1], device=starts.device).repeat(len(starts))
+        columns = variants[source].columns
+        found = self.select(columns, starts.flatten())
+        other = self.regress(found, columns)
+        apart = (other.estimate - fit.estimate[source]).abs() > APART * torch.hypot(other.se, fit.se[source])
+        found = found._replace(size=found.size * (apart & found.converged))
+        best = found.size.view_as(starts).argmax(0, keepdim=True)
+        return Found(*(field.view_as(starts).gather(0, best)[0] for field in found))
+
 
 def _walk(*tensors: Tensor) -> tuple[Tensor, ...]:
     """From a `Walk` and its valid set's size, Σx² and Σxy: the next `Walk`, then whether it has ended."""
     state, (size, xx, xy) = Walk(*tensors[:-3]), tensors[-3:]
     slope, steps = torch.where(size > 0, xy / xx, state.slope), state.steps + 1
-    near = SAME * slope.abs()
+    near = SAME * (slope.abs() + xx.abs().clamp(min=1e-300).rsqrt() * (size > 0))
     fixed, returned = (slope - state.slope).abs() <= near, (slope - state.mark).abs() <= near
     better = fixed | (size > state.size)
     best, size = torch.where(better, state.slope, state.best), torch.where(better, size, state.size)

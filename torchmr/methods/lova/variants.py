@@ -11,12 +11,12 @@ from torch import Tensor
 from torchmr.data.block import Block
 from torchmr.engine.ld import ld_factor
 from torchmr.engine.ratios import Ratios, weighted_median
+from torchmr.engine.strength import LEAST_F
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan
 from torchmr.inference.resample import quantiles
 
 LARGEST_CORRELATION = 0.95
-LEAST_F = 10
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,11 @@ class Variants:
     y: Tensor
     sy: Tensor
     count: Tensor  # 0 for padding
-    relevant: Tensor  # whether the exposure effect is significant
+    least_f: Tensor  # [problem, 1]: of a variant that is not weak
     rho: Tensor | None  # of the errors; in the latent form, of the traits, and None takes it from the effects
     explained: Tensor | None  # only in the latent form: [problem, 3], the variants' part of var y, var x and cov
     correlation: Tensor | None  # only with LD: [problem, snp, snp], that of the joint effects' errors
+    overlapping: bool = False  # whether the errors are correlated, outside the latent form
     _kept: dict[bool, list[Tensor]] = field(default_factory=dict, init=False)  # with and without gradients
 
     @classmethod
@@ -53,20 +54,22 @@ class Variants:
             inflation = precision.diagonal(dim1=1, dim2=2).sqrt()
             x, sx, y, sy = joint_x, sx * inflation, joint_y, sy * inflation
             correlation = precision / inflation[:, None] / inflation[..., None]
-        relevant = mask & ((x / sx).abs() > relevance)
-        return cls(x, sx, y, sy, mask.double(), relevant, given, explained if latent else None, correlation), units
+        least, overlapping = x.new_full((len(x), 1), relevance**2), not latent and (bool(rho) or "rho" in block)
+        return cls(
+            x, sx, y, sy, mask.double(), least, given, explained if latent else None, correlation, overlapping
+        ), units
 
     @property
     def fields(self) -> list[Any]:
         """The tensors, backwards, since `Plan.call` wants one of [problem, snp] last."""
-        return [getattr(self, name) for name in self.__dataclass_fields__ if name != "_kept"][::-1]
+        return [getattr(self, name) for name in self.__dataclass_fields__][-3::-1]
 
     @classmethod
-    def of_fields(cls, fields: Sequence[Any]) -> "Variants":
-        return cls(*fields[::-1])
+    def of_fields(cls, fields: Sequence[Any], overlapping: bool = False) -> "Variants":
+        return replace(cls(*fields[::-1]), overlapping=overlapping)
 
     def __getitem__(self, rows: Tensor | slice) -> "Variants":
-        return Variants.of_fields([None if value is None else value[rows] for value in self.fields])
+        return Variants.of_fields([None if value is None else value[rows] for value in self.fields], self.overlapping)
 
     @property
     def spread(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -81,21 +84,47 @@ class Variants:
 
     @property
     def columns(self) -> list[Tensor]:
-        """What the kernels in `selection` take: x/sy, y/sy, the spread, the relevant variants' counts, and any LD."""
+        """What the kernels in `selection` take: x/sy, y/sy, the spread, the counts, `least_f`, and any LD.
+
+        Without overlap, a variant's strength does not depend on the slope, and the weak ones' counts are 0.
+        """
         if (recording := torch.is_grad_enabled()) not in self._kept:
             self._kept[recording] = self.new_columns()
         return self._kept[recording]
 
+    @property
+    def strong(self) -> Tensor:
+        return (self.x / self.sx).square() > self.least_f
+
     def new_columns(self) -> list[Tensor]:
-        own = [self.x / self.sy, self.y / self.sy, *self.spread, self.count * self.relevant]
+        own = [
+            self.x / self.sy,
+            self.y / self.sy,
+            *self.spread,
+            self.count if self.overlapping else self.count * self.strong,
+            self.least_f,
+        ]
         return own if self.correlation is None else [*own, self.correlation]
 
     def widened(self, problems: Tensor | None = None) -> "Variants":
         """With every variant whose F exceeds 10 taken to be relevant, in all or some of the problems."""
         if problems is not None and not problems.any():
             return self
-        strong = (self.x / self.sx).square() > LEAST_F
-        return replace(self, relevant=self.relevant | (strong if problems is None else strong & problems[:, None]))
+        lower = self.least_f.clamp(max=LEAST_F)
+        return replace(self, least_f=lower if problems is None else torch.where(problems[:, None], lower, self.least_f))
+
+    def without_overlap(self) -> "Variants":
+        """With exposure effects whose errors are independent of the outcome's, for permuting the two."""
+        if not self.overlapping:
+            return self
+        assert self.rho is not None
+        x = self.x - self.rho * self.sx * self.y / self.sy
+        return replace(self, x=x, rho=torch.zeros_like(self.rho), overlapping=False)
+
+    def quantiles(self, levels: tuple[float, ...]) -> Tensor:
+        """[level, problem], of the strong variants' ratios."""
+        ratios = Ratios.of(self.x, self.sx, self.y, self.sy, (self.count > 0) & self.strong)
+        return quantiles(ratios.ratio.detach().masked_fill(~ratios.used, math.nan), levels).nan_to_num(0, 0, 0)
 
     def median(self) -> Tensor:
         ratios = Ratios.of(self.x, self.sx, self.y, self.sy, self.count > 0)

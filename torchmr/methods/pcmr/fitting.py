@@ -1,6 +1,5 @@
-"""Fit the mixture to the data, and test whether the largest cluster's slope is 0."""
+"""Fit the mixture to the data."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +10,6 @@ from torchmr.inference.execution import Plan
 from torchmr.inference.implicit import attach_gradient, covariance
 from torchmr.inference.objective import Problems, Solution
 from torchmr.inference.solve import Solver, solve
-from torchmr.inference.tails import chi2_log_p
 from torchmr.methods.pcmr.mixture import Mixture, MixtureData
 from torchmr.methods.pcmr.sample import Sample
 
@@ -86,28 +84,3 @@ class Fitter:
         lower, upper = self.mixture.bounds(fitted.theta)
         curvature = self.plan.eager().evaluate(self.mixture.derivatives, fitted.theta, sample.variants)[2]
         return covariance(curvature, (fitted.theta > lower) & (fitted.theta < upper))[0, 0].sqrt()
-
-    @torch.no_grad()
-    def causality_log_p(self, fitted: Fitted, sample: Sample) -> Tensor:
-        """The likelihood ratio test of the largest cluster's slope. NaN where a refit did not converge.
-
-        The refit is tried with each fitted slope in turn as the one given up for 0.
-        """
-        clusters, pairs = fitted.shares.shape
-        source = torch.arange(pairs, device=sample.x.device).repeat(clusters)
-        cluster = torch.arange(clusters, device=source.device)
-        largest, slopes = fitted.largest[source], fitted.theta[:clusters, source]
-        given_up, pinned = cluster[:, None] == cluster.repeat_interleave(pairs), cluster[:, None] == largest
-        slopes = torch.where(given_up, slopes.gather(0, largest[None]), slopes).masked_fill(pinned, 0.0)
-        variants = MixtureData(*(column[source] for column in sample.variants))
-        problems = self.problems(variants, slopes, sample.direct_start[source])
-        problems.lower[:clusters].masked_fill_(pinned, 0.0)
-        problems.upper[:clusters].masked_fill_(pinned, 0.0)
-        null = self.describe(solve(problems, self.solver, self.plan), variants)
-
-        def score(fit: Fitted, shares: Tensor, n: Tensor) -> Tensor:
-            return fit.value + n * (fit.shares.xlogy(shares).sum(0) + fit.states.xlogy(fit.states).sum(0))
-
-        restricted = score(null, fitted.shares[:, source], sample.n[source]).masked_fill(~null.converged, math.nan)
-        statistic = 2 * (score(fitted, fitted.shares, sample.n) - restricted.view(clusters, pairs).amax(0))
-        return chi2_log_p(statistic.clamp(min=0), statistic.new_ones(()))

@@ -25,13 +25,15 @@ from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan
 from torchmr.inference.resample import MOST_FAILED
 from torchmr.inference.solve import Solver
+from torchmr.inference.tails import chi2_log_p
 from torchmr.methods.pcmr import rows
 from torchmr.methods.pcmr.background import Background
 from torchmr.methods.pcmr.bootstrap import Refits, bootstrap
+from torchmr.methods.pcmr.causality import Causality, Interval
 from torchmr.methods.pcmr.fitting import Fitted, Fitter
 from torchmr.methods.pcmr.likelihood import PCMRLikelihood
 from torchmr.methods.pcmr.mixture import Mixture
-from torchmr.methods.pcmr.pleiotropy import Direct, fit_degrees, null_separations
+from torchmr.methods.pcmr.pleiotropy import Direct, NullSets, null_sets
 from torchmr.methods.pcmr.sample import Sample
 
 
@@ -61,7 +63,8 @@ class PCMR(Method):
     n_boot : int
         Bootstrap samples. 0 skips them, with the intervals and the pleiotropy test.
     n_null, n_null_boot : int
-        Null data sets for the pleiotropy test (0 skips it), and bootstrap samples of each.
+        Null data sets for the pleiotropy test (0 skips it), and bootstrap samples of each. Up to ten times as many
+        are drawn while the p-value's range holds 0.05 or 0.2.
     """
 
     name = "pcmr"
@@ -111,7 +114,7 @@ class PCMR(Method):
 
     @property
     def fits(self) -> int:
-        return 3 + self.clusters + self.n_boot + self.null_sets * self.n_null_boot
+        return 5 + 4 * self.clusters + (400 + self.n_boot) * bool(self.n_boot) + self.null_sets * self.n_null_boot
 
     @property
     def footprint(self) -> int:
@@ -134,19 +137,26 @@ class PCMR(Method):
         background = None if job.shared is None else job.shared.select(block.index)
         sample = Sample.of(block, *self._noise(background, block))
         fitter = Fitter(self.mixture, self.solver, job.plan)
-        fitted, log_p = self._fit_and_test(fitter, sample)
+        fitted, test, interval = self._fit_and_test(fitter, sample)
         one = Fitter(replace(self.mixture, clusters=1), self.solver, job.plan.eager())
-        single, single_log_p = self._fit_and_test(one, sample) if self.clusters > 1 else (fitted, log_p)
+        single, single_test, single_interval = (
+            self._fit_and_test(one, sample) if self.clusters > 1 else (fitted, test, interval)
+        )
 
         draws = job.draws(block)
-        refits = bootstrap(fitter, sample, draws.fork("bootstrap"), self.n_boot) if self.n_boot else None
-        degrees, degrees_se, null_failed = self._null(fitter, sample, fitted, single, background, draws)
-        unstable = null_failed if refits is None else null_failed | (refits.failed > MOST_FAILED)
-        refits = Refits.blank(fitted) if refits is None else refits.without(unstable)
+        refits = (
+            bootstrap(fitter, sample, draws.fork("bootstrap"), self.n_boot) if self.n_boot else Refits.blank(fitted)
+        )
+        null = self._null(fitter, sample, fitted, single, background, refits.separation, draws)
+        unstable = null.failed | (refits.failed > MOST_FAILED) & bool(self.n_boot)
+        refits = refits.without(unstable)
 
-        terms = {"causal": rows.causal(fitter.mixture, sample, fitted, log_p, refits, degrees, degrees_se)}
+        terms = {"causal": rows.causal(fitter.mixture, sample, fitted, test, interval, refits, null)}
         terms |= rows.clusters(fitter.mixture, sample, fitted, refits)
-        terms["single"] = rows.single(one.mixture, sample, single, single_log_p, one.slope_se(single, sample))
+        terms["single"] = rows.single(
+            one.mixture, sample, single, one.slope_se(single, sample), single_test, single_interval
+        )
+        terms["causal"]["preferred"] = rows.preferred(terms["causal"], terms["single"])
         for term, columns in terms.items():
             fit = single if term == "single" else fitted
             untested = columns["pvalue"].isnan() & (term in ("causal", "single") and self.weights == "equal")
@@ -168,11 +178,14 @@ class PCMR(Method):
             rho = (block["rho"] * block["mask"]).sum(1) / block["n_snps"].clamp(min=1)
         return rho if self.rho is None else zero + self.rho, direct
 
-    def _fit_and_test(self, fitter: Fitter, sample: Sample) -> tuple[Fitted, Tensor]:
+    def _fit_and_test(self, fitter: Fitter, sample: Sample) -> tuple[Fitted, Tensor, Interval | None]:
+        """The fit, the causality test's log p, and its interval."""
         fitted = fitter.fit(sample)
         if self.weights == "estimated":  # the test would reject a true null far too often
-            return fitted, torch.full_like(fitted.value, math.nan)
-        return fitted, fitter.causality_log_p(fitted, sample)
+            return fitted, torch.full_like(fitted.value, math.nan), None
+        test = Causality(fitter, fitted, sample)
+        statistic = test.statistic(torch.zeros_like(fitted.value)[:, None])[:, 0]
+        return fitted, chi2_log_p(statistic, statistic.new_ones(())), test.interval(statistic) if self.n_boot else None
 
     def _null(
         self,
@@ -181,18 +194,15 @@ class PCMR(Method):
         fitted: Fitted,
         single: Fitted,
         background: Background | None,
+        separation: Tensor,
         draws: Draws,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """c, its standard error, and whether too many of the null refits failed."""
+    ) -> NullSets:
         if not self.null_sets:
             missing = torch.full_like(fitted.value, math.nan)
-            return missing, missing, torch.zeros_like(fitted.converged)
+            return NullSets(missing, missing, missing, torch.zeros_like(fitted.converged))
         noise = Direct.of(self.mixture, fitted, sample) if background is None else background
-        null, failed = null_separations(
-            fitter, sample, single.theta[0], noise, draws.fork("null"), self.null_sets, self.n_null_boot
-        )
-        degrees, se = fit_degrees(null, draws.fork("degrees"), fitter.plan)
-        return degrees, se, (failed.mean(1) > MOST_FAILED) | ~null.isfinite().all(1) | ~single.converged
+        null = null_sets(fitter, sample, single.theta[0], noise, separation, draws, self.null_sets, self.n_null_boot)
+        return null._replace(failed=null.failed | ~single.converged)
 
     def likelihood(self, pairs: Pairs, background: Pairs | None = None) -> PCMRLikelihood:
         """The mixture's log-likelihood as a module with one set of parameters for each pair."""

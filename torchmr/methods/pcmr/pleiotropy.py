@@ -8,8 +8,8 @@ from torch import Tensor
 
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan, join
-from torchmr.inference.resample import replicate
-from torchmr.inference.tails import chi2_log_p
+from torchmr.inference.resample import MOST_FAILED, replicate
+from torchmr.inference.tails import Z_95, chi2_log_p
 from torchmr.methods.pcmr.background import Background
 from torchmr.methods.pcmr.bootstrap import bootstrap
 from torchmr.methods.pcmr.fitting import Fitted, Fitter
@@ -19,6 +19,7 @@ from torchmr.methods.pcmr.sample import Sample
 # The search for c. A parabola through the best three points is right to about 0.1%.
 DF_RANGE, DF_POINTS = (0.01, 10.0), 128
 DF_RESAMPLES = 200
+VERDICTS, MOST_SETS = (0.05, 0.2), 1000  # the levels at which the paper reads the test
 # The search for the direct effects, whose variances are in units of the typical sy².
 SHARES, VARIANCES = (0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.5, 0.75, 1.0), tuple(0.1 * 1.7**step for step in range(24))
 
@@ -28,6 +29,9 @@ class Direct(NamedTuple):
 
     share: Tensor
     variance: Tensor
+
+    def select(self, rows: Tensor) -> "Direct":
+        return Direct(self.share[rows], self.variance[rows])
 
     @classmethod
     @torch.no_grad()
@@ -52,6 +56,58 @@ class Direct(NamedTuple):
         ]
         best = torch.cat(values).T.argmax(1)
         return cls(shares[best % len(SHARES)], x.new_tensor(VARIANCES)[best // len(SHARES)])
+
+
+class NullSets(NamedTuple):
+    """For each pair: c and its standard error, the number of sets, and whether too many of their refits failed."""
+
+    degrees: Tensor
+    se: Tensor
+    sets: Tensor
+    failed: Tensor
+
+    def p_range(self, separation: Tensor) -> tuple[Tensor, Tensor]:
+        low, high = ((self.degrees + sign * Z_95 * self.se).clamp(*DF_RANGE) for sign in (-1, 1))
+        return chi2_log_p(separation, low).exp(), chi2_log_p(separation, high).exp()
+
+
+@torch.no_grad()
+def null_sets(
+    fitter: Fitter,
+    sample: Sample,
+    slope: Tensor,
+    noise: Background | Direct,
+    separation: Tensor,
+    draws: Draws,
+    first: int,
+    times: int,
+) -> NullSets:
+    """Fit c to `first` null data sets, and to more for each pair whose verdict they leave to chance."""
+    found = NullSets._make([*slope.new_empty(3, len(slope)), torch.zeros_like(slope, dtype=torch.bool)])
+    rows, most = torch.arange(len(slope), device=slope.device), max(first, min(MOST_SETS, 10 * first))
+    null, failed = slope.new_empty(2, len(slope), 0)
+    while True:
+        drawn, own = null.shape[1], draws[rows]
+        more = null_separations(
+            fitter,
+            sample[rows],
+            slope[rows],
+            noise.select(rows),
+            own.fork("null").fork(drawn),
+            min(most - drawn, max(first, drawn)),
+            times,
+        )
+        null, failed = (torch.cat(each, 1) for each in zip((null, failed), more, strict=True))
+        found.degrees[rows], found.se[rows] = fit_degrees(null, own.fork("degrees"), fitter.plan)
+        found.sets[rows] = null.shape[1]
+        found.failed[rows] = (failed.mean(1) > MOST_FAILED) | ~null.isfinite().all(1)
+        low, high = (end[rows, None] for end in found.p_range(separation))
+        open_ = ((low <= slope.new_tensor(VERDICTS)) & (slope.new_tensor(VERDICTS) <= high)).any(1) & ~found.failed[
+            rows
+        ]
+        if null.shape[1] >= most or not open_.any():
+            return found
+        rows, null, failed = rows[open_], null[open_], failed[open_]
 
 
 @torch.no_grad()

@@ -11,12 +11,13 @@ from torchmr.engine.terms import Columns, normal_term, p_columns
 from torchmr.inference.resample import mean_and_variance, quantiles
 from torchmr.inference.tails import Z_95, chi2_log_p, t_log_p
 from torchmr.methods.pcmr.bootstrap import Refits
+from torchmr.methods.pcmr.causality import Interval
 from torchmr.methods.pcmr.fitting import Fitted
 from torchmr.methods.pcmr.mixture import Mixture
-from torchmr.methods.pcmr.pleiotropy import DF_RANGE
+from torchmr.methods.pcmr.pleiotropy import NullSets
 from torchmr.methods.pcmr.sample import Sample
 
-SINGLE_ABOVE = 0.2  # the paper's threshold on the pleiotropy test
+LEVEL = 0.05
 
 
 def by_cluster(mixture: Mixture, sample: Sample, fitted: Fitted) -> Columns:
@@ -27,31 +28,54 @@ def by_cluster(mixture: Mixture, sample: Sample, fitted: Fitted) -> Columns:
 
 
 def causal(
-    mixture: Mixture, sample: Sample, fitted: Fitted, log_p: Tensor, refits: Refits, degrees: Tensor, degrees_se: Tensor
+    mixture: Mixture,
+    sample: Sample,
+    fitted: Fitted,
+    log_p: Tensor,
+    interval: Interval | None,
+    refits: Refits,
+    null: NullSets,
 ) -> Columns:
     largest = fitted.largest[:, None]
     own = _cluster(by_cluster(mixture, sample, fitted), largest)
     slopes = refits.slopes.gather(2, refits.largest[..., None])[..., 0]
     decided = ~refits.tied
     discernible = (decided & (refits.largest == largest)).sum(1) / decided.sum(1).double()
-    separation = refits.separation if mixture.clusters > 1 else torch.full_like(degrees, math.nan)
-    pleiotropy = p_columns(chi2_log_p(separation, degrees), "pleiotropy_")
-    preferred = (pleiotropy["pleiotropy_pvalue"] > SINGLE_ABOVE).to(torch.int8)
-    low, high = ((degrees + sign * Z_95 * degrees_se).clamp(*DF_RANGE) for sign in (-1, 1))
+    separation = refits.separation if mixture.clusters > 1 else torch.full_like(log_p, math.nan)
+    low, high = null.p_range(separation)
     return {
         **own,
         **_spread(slopes, sample)[0],
         **p_columns(log_p),
+        **_ends(interval, sample),
         **_shared(mixture, sample, fitted),
         "discernible_prob": discernible.masked_fill(fitted.tied, math.nan),
-        **pleiotropy,
-        "pleiotropy_pvalue_low": chi2_log_p(separation, low).exp(),
-        "pleiotropy_pvalue_high": chi2_log_p(separation, high).exp(),
+        **p_columns(chi2_log_p(separation, null.degrees), "pleiotropy_"),
+        "pleiotropy_pvalue_low": low,
+        "pleiotropy_pvalue_high": high,
         "pleiotropy_d": separation,
-        "pleiotropy_df": degrees,
-        "pleiotropy_df_se": degrees_se,
-        "preferred": preferred.masked_fill(pleiotropy["pleiotropy_pvalue"].isnan(), -1),
+        "pleiotropy_df": null.degrees,
+        "pleiotropy_df_se": null.se,
+        "n_null_sets": null.sets,
     }
+
+
+def preferred(several: Columns, one: Columns) -> Tensor:
+    """1 for the one-cluster row, where a second cluster changes neither the verdict nor the estimate.
+
+    A pleiotropy test that finds nothing is too weak a reason: with a tenth of the variants confounded it often finds
+    nothing, while one cluster finds an effect that is not there.
+    """
+    agree = (several["pvalue"] < LEVEL) == (one["pvalue"] < LEVEL)
+    near = (several["estimate"] - one["estimate"]).abs() <= one["se"]
+    return (agree & near).to(torch.int8).masked_fill(several["pvalue"].isnan(), -1)
+
+
+def _ends(interval: Interval | None, sample: Sample) -> Columns:
+    unit = sample.unit_y / sample.unit_x
+    if interval is None:
+        return {"n_intervals": torch.full_like(unit, math.nan)}
+    return {"ci_low": interval.low * unit, "ci_high": interval.high * unit, "n_intervals": interval.pieces}
 
 
 def clusters(mixture: Mixture, sample: Sample, fitted: Fitted, refits: Refits) -> dict[str, Columns]:
@@ -64,10 +88,18 @@ def clusters(mixture: Mixture, sample: Sample, fitted: Fitted, refits: Refits) -
     return terms
 
 
-def single(mixture: Mixture, sample: Sample, fitted: Fitted, log_p: Tensor, se: Tensor) -> Columns:
+def single(
+    mixture: Mixture, sample: Sample, fitted: Fitted, se: Tensor, log_p: Tensor, interval: Interval | None
+) -> Columns:
     own = _cluster(by_cluster(mixture, sample, fitted), fitted.largest[:, None])
-    term = normal_term(own["estimate"].detach(), se * sample.unit_y / sample.unit_x, log_p)
-    return term | own | _shared(mixture, sample, fitted)
+    estimate = own["estimate"].detach()
+    term = normal_term(estimate, se * sample.unit_y / sample.unit_x, log_p)
+    # Without the test's own interval, the end that faces 0 is moved if it would contradict the test.
+    contradicts = ((term["pvalue"] < LEVEL) != (term["ci_low"] * term["ci_high"] > 0)) & log_p.isfinite()
+    end = estimate * (1 + Z_95 / torch.special.ndtri(term["pvalue"].clamp(1e-300, 0.5) / 2))
+    term["ci_low"] = torch.where(contradicts & (estimate > 0), end, term["ci_low"])
+    term["ci_high"] = torch.where(contradicts & (estimate < 0), end, term["ci_high"])
+    return term | _ends(interval, sample) | own | _shared(mixture, sample, fitted)
 
 
 def _cluster(values: Columns, place: Tensor) -> Columns:
@@ -116,12 +148,13 @@ def describe(terms: Mapping[str, Row]) -> list[str]:
             f"pleiotropy test p = {probability(row, 'pleiotropy_')} (range {low} to {high}), from D = "
             f"{number(row['pleiotropy_d'], 3)} on {row['pleiotropy_df']:.2f} df (se {row['pleiotropy_df_se']:.2f})."
         )
-        reason = "above 0.2" if row["preferred"] == "single" else "at most 0.2, so correlated pleiotropy is possible"
-        notes.append(f"the '{row['preferred']}' row applies: the pleiotropy p is {reason}.")
-    elif len(parts) > 1:
-        notes.append("without the pleiotropy test, the 'causal' row is the cautious one.")
-    if row["pvalue"] > 0.05 and row["ci_low"] * row["ci_high"] > 0:
-        notes.append("the 'causal' interval, from the bootstrap, leaves out 0, but the causality test is its p-value.")
+    if len(parts) > 1 and row["preferred"] in terms:
+        reason = "neither the estimate nor" if row["preferred"] == "single" else "the estimate or"
+        notes.append(f"the '{row['preferred']}' row applies: a second cluster changes {reason} its verdict.")
+    if row["n_intervals"] > 1:
+        notes.append(
+            "the causality test also accepts some slopes outside the 'causal' interval, as if another cluster led."
+        )
     if math.isnan(row["pvalue"]) and row["status"] == "ok":
         notes.append("estimated weights give no valid causal p-value.")
     return notes

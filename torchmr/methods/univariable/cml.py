@@ -14,10 +14,10 @@ from torchmr.data.status import Status, flag
 from torchmr.engine.fitter import Fit, Job, Runs
 from torchmr.engine.likelihood import standardised
 from torchmr.engine.method import Method
-from torchmr.engine.terms import blank, normal_term, screen_exposure
+from torchmr.engine.terms import blank, normal_term, only_estimate, screen_exposure
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan, join
-from torchmr.inference.implicit import attach_root
+from torchmr.inference.implicit import attach_root, first_order_only
 from torchmr.inference.loop import iterate
 from torchmr.inference.ordering import sort_rows
 from torchmr.inference.resample import mean_and_variance, replicate
@@ -25,6 +25,9 @@ from torchmr.inference.resample import mean_and_variance, replicate
 MAX_STEPS, LAST_STEP = 200, 1e-7  # in standard units; one exact Newton step follows
 NEGLIGIBLE = 50.0  # a BIC this far above the best has a weight of 1e-11
 FIRST_SHARES = (0.0, 0.05, 0.15, 0.35)  # of invalid variants, tried first to bound the best BIC
+# For a perturbed sample: the BIC beyond which a model's weight is under 1e-4, and where its descents hand over.
+NEGLIGIBLE_IN_A_SAMPLE, PROBE_STEP, SAMPLE_STEP = 19.0, 2e-3, 1e-4
+PROBE_SHARES = (0.0, 0.05, 0.15, 0.25, 0.35, 0.45, 0.55, 0.7, 0.85)
 
 
 class Descent(NamedTuple):
@@ -50,8 +53,8 @@ class CML(Method):
     sample_size : float, optional
         For the BIC. By default the smallest of the data's `n_exposure` and `n_outcome`.
     n_boot : int
-        Data perturbations. With any, the estimate and standard error are their mean and sd, which allows for
-        mistakes in the selection.
+        Data perturbations. The estimate and standard error are their mean and sd, which allows for mistakes in the
+        selection. With 0, the test rejects too often.
     """
 
     name = "cml"
@@ -63,7 +66,7 @@ class CML(Method):
     needs = Needs(optional_columns=("n_exposure", "n_outcome"))
     runs = Runs(shares_blocks=True)
 
-    def __init__(self, sample_size: float | None = None, *, n_boot: int = 0) -> None:
+    def __init__(self, sample_size: float | None = None, *, n_boot: int = 200) -> None:
         super().__init__()
         self.sample_size = None if sample_size is None else between("sample_size", sample_size, 3, math.inf)
         self.n_boot = replicates("n_boot", n_boot)
@@ -106,7 +109,7 @@ class CML(Method):
                 for i, (v, s) in enumerate(((x, sx), (y, sy)))
             )
             plan.advance(len(rows))
-            return (_average([new_x, new_y, *(column[rows] for column in data[2:])], penalty[rows], plan).estimate,)
+            return (_quick_average([new_x, new_y, *(column[rows] for column in data[2:])], penalty[rows], plan),)
 
         if self.n_boot:
             estimate, variance = mean_and_variance(
@@ -116,7 +119,8 @@ class CML(Method):
         unit, terms = unit_y / unit_x, {}
         for term, (value, error) in {"causal": (estimate, se), "bic": (fit.best, fit.best_se)}.items():
             failed = ~(value + error).isfinite()
-            columns = normal_term(value * unit, error.masked_fill(failed, 1.0) * unit) | {"n_invalid": fit.n_invalid}
+            columns = only_estimate(normal_term(value * unit, error.masked_fill(failed, 1.0) * unit))
+            columns["n_invalid"] = fit.n_invalid
             status = flag(Status.WEAK_INSTRUMENTS, failed, torch.zeros_like(failed, dtype=torch.int8))
             terms[term] = blank(columns, failed) | {"status": status}
         if job.brief:
@@ -145,6 +149,67 @@ def _average(data: list[Tensor], penalty: Tensor, plan: Plan) -> Averaged:
     se = (weights * torch.hypot(errors, slopes - estimate[:, None])).sum(1).detach()
     chosen = (estimate, se, slopes[pairs, best], errors[pairs, best], best.double())
     return Averaged(*(values.masked_fill(~usable, math.nan) for values in chosen))
+
+
+def _quick_average(data: list[Tensor], penalty: Tensor, plan: Plan) -> Tensor:
+    """The estimate of `_average`, from only the models that could have any weight.
+
+    At one slope, a single sort gives every model's BIC. So a few rough fits show which models are worth fitting.
+    """
+    narrow = [column.detach().float() for column in data[:4]] + [data[4]]
+    bounds = _bounds(narrow, penalty, plan)
+    slopes, criteria = (data[0].new_full(bounds.shape, fill) for fill in (0.0, math.inf))
+    tried, best = torch.zeros_like(bounds, dtype=torch.bool), bounds.amin(1, keepdim=True)
+    # A descent can end above its bound, and then further models come into question.
+    while (wanted := (bounds < best + NEGLIGIBLE_IN_A_SAMPLE) & ~tried).any():
+        source, invalid = wanted.nonzero().T
+        parts = []
+        for run in plan.chunks(len(source), data[0].shape[1] // 4, cached=True):
+            slope, valid = _descend([column[source[run]] for column in narrow], invalid[run], plan, SAMPLE_STEP)
+            parts.append(_polished([column[source[run]] for column in data[:4]], slope.double(), valid))
+        found, deviances = join(parts)
+        slopes = slopes.index_put((source, invalid), found)
+        criteria = criteria.index_put((source, invalid), deviances + invalid * penalty[source])
+        tried, best = tried | wanted, criteria.detach().amin(1, keepdim=True)
+    usable = criteria.isfinite().any(1)
+    weights = (-criteria.masked_fill(~usable[:, None], 0.0) / 2).softmax(1)
+    return (weights * slopes).sum(1).masked_fill(~usable, math.nan)
+
+
+def _bounds(data: list[Tensor], penalty: Tensor, plan: Plan) -> Tensor:
+    """For each number of invalid variants, the least BIC at the slopes of a few rough fits."""
+    n, counts = data[-1].sum(1), torch.arange(data[0].shape[1], device=penalty.device)
+    penalties = (counts * penalty[:, None]).masked_fill(counts > n[:, None] - 2, math.inf)
+    bounds = torch.full_like(penalties, math.inf)
+    for share in PROBE_SHARES:
+        invalid = (n * share).long()
+        open_ = (invalid * penalty < bounds.amin(1)).nonzero()[:, 0]
+        for run in plan.chunks(len(open_), data[0].shape[1] // 4, cached=True):
+            rows = open_[run]
+            x, y, vx, w, _ = own = [column[rows] for column in data]
+            slope = _descend(own, invalid[rows], plan, PROBE_STEP)[0][:, None]
+            squares = torch.addcmul(y, x, slope, value=-1).square_().mul_(w).div_((vx * w).mul_(slope.square()).add_(1))
+            bounds[rows] = torch.fmin(bounds[rows], penalties[rows] + sort_rows(squares).cumsum(1).flip(1))
+    return bounds
+
+
+def _polished(data: list[Tensor], slope: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+    """The slope after a Newton step in double precision, and the deviance, which is infinite if that fails."""
+    x, y, vx, w = data
+    found = slope.abs() < 1e8
+    slope = slope.masked_fill(~found, 0.0)
+    for _ in range(2 if any(column.requires_grad for column in data) else 1):  # the second carries the gradient
+        at = slope.detach()[:, None]
+        precision, residual = valid / torch.addcmul(w.reciprocal(), vx, at.square()), torch.addcmul(y, x, at, value=-1)
+        pull = precision * residual
+        shift = pull * vx
+        effect = torch.addcmul(x, shift, at)
+        score, turned = (pull * effect).sum(1), torch.addcmul(effect, shift, at)
+        information = ((precision * turned * turned).sum(1) - (pull * shift).sum(1)).detach()
+        found = found & (information > 0)
+        step = torch.where(found, score, 0.0) / information.masked_fill(~found, 1.0)
+        slope, deviance = at[:, 0] + step, (pull * residual).sum(1) - score * step
+    return first_order_only(slope), deviance.masked_fill(~found, math.inf)
 
 
 def _models(data: list[Tensor], source: Tensor, invalid: Tensor, penalty: Tensor, plan: Plan) -> tuple[Tensor, ...]:
@@ -182,21 +247,21 @@ def _fit(data: list[Tensor], invalid: Tensor, penalty: Tensor, plan: Plan) -> tu
 
 
 @torch.no_grad()
-def _descend(data: list[Tensor], invalid: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
+def _descend(data: list[Tensor], invalid: Tensor, plan: Plan, last_step: float = LAST_STEP) -> tuple[Tensor, Tensor]:
     """Coordinate descent from 0, with the `invalid` largest residuals set aside. Gives the slope and the valid set."""
     effects, kept = torch.zeros_like(data[0]), torch.zeros_like(data[-1])
 
     def step(state: Descent, rows: Tensor) -> tuple[Descent, Tensor]:
-        moved, done, effect, valid = plan.call(_sweep, state, [invalid, *data[:4], effects], rows=rows, axis=0)
+        moved, effect, valid = plan.call(_sweep, state, [invalid, *data[:4], effects], rows=rows, axis=0)
         effects.index_copy_(0, rows, effect)
         kept.index_copy_(0, rows, valid)
-        return Descent(moved), done
+        return Descent(moved), ~((moved - state.slope).abs() > last_step * (1 + moved.abs()))
 
     return iterate(step, Descent(effects.new_zeros(len(effects))), MAX_STEPS, ["slope"])[1], kept & data[-1]
 
 
 def _sweep(slope: Tensor, invalid: Tensor, *data: Tensor) -> tuple[Tensor, ...]:
-    """The next slope, whether it has settled, and the true exposure effects and valid set behind it."""
+    """The next slope, and the true exposure effects and valid set behind it."""
     x, y, vx, w, effect = data
     width, fitted = x.shape[1], slope[:, None] * effect
     # A hair more for later variants breaks ties, so that exactly that many are set aside.
@@ -207,4 +272,4 @@ def _sweep(slope: Tensor, invalid: Tensor, *data: Tensor) -> tuple[Tensor, ...]:
     effect = torch.addcmul(x, leverage, target).div_(leverage.mul_(slope[:, None]).add_(1))
     weighted = w * effect
     moved = (weighted * target).sum(1) / (weighted * effect).sum(1)
-    return moved, ~((moved - slope).abs() > LAST_STEP * (1 + moved.abs())), effect, valid
+    return moved, effect, valid

@@ -11,7 +11,8 @@ from torchmr.data.options import between
 from torchmr.engine.fitter import Fit, Job, Runs
 from torchmr.engine.method import Method
 from torchmr.engine.ratios import Ratios, screen_ratios
-from torchmr.engine.terms import p_columns
+from torchmr.engine.regression import Sums
+from torchmr.engine.terms import only_estimate, p_columns
 from torchmr.inference.tails import Z_95, chi2_log_p
 
 
@@ -76,10 +77,17 @@ class ConMix(Method):
                 for side, end in ((1, low), (-1, high))
             )
             statistic = (top - (gain - ratio.square() / variance).clamp(min=0).sum(1)).clamp(min=0) / dispersion
+            # Without heterogeneity, which variants seem invalid is chance, so the slope of them all cannot be rejected.
+            line = Sums.of(used.double(), ratio, used / variance).line()
+            alike = chi2_log_p(line.q, n[:, 0] - 1) > math.log(0.05)
+            low = torch.where(alike, torch.minimum(low, line.slope - Z_95 * line.se_fixed), low)
+            high = torch.where(alike, torch.maximum(high, line.slope + Z_95 * line.se_fixed), high)
+            statistic = torch.where(alike, torch.minimum(statistic, (line.slope / line.se_fixed).square()), statistic)
         columns = {"estimate": estimate, "se": (dispersion / total.detach()).sqrt(), "ci_low": low, "ci_high": high}
         columns |= p_columns(chi2_log_p(statistic, statistic.new_ones(())))
         return Fit(
-            {"causal": columns | {"n_valid": count, "n_intervals": pieces, "psi": psi[:, 0]}}, variants={"valid": valid}
+            {"causal": only_estimate(columns) | {"n_valid": count, "n_intervals": pieces, "psi": psi[:, 0]}},
+            variants={"valid": valid},
         )
 
 

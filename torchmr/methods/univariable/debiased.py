@@ -9,7 +9,7 @@ from torchmr.data.status import Status, flag
 from torchmr.engine.fitter import Fit, Job, Runs
 from torchmr.engine.method import Method
 from torchmr.engine.regression import block_sums
-from torchmr.engine.terms import blank, spread_df, t_term
+from torchmr.engine.terms import blank, likeliest_spread_df, t_term
 
 
 class DebiasedIVW(Method):
@@ -56,7 +56,7 @@ class DebiasedIVW(Method):
         )
         se = (sums.xx + spread).masked_fill(status != 0, 1.0).sqrt() / signal
         condition = (dot((x / sx).square(), block["used_outcome"]) / n.clamp(min=1) - 1) * n.sqrt()
-        columns = t_term(estimate, se, spread_df(n - 1, 1 + tau2 * total / n.clamp(min=1))) | {
+        columns = t_term(estimate, se, likeliest_spread_df(n, 1 + tau2 * total / n.clamp(min=1))) | {
             "tau2": tau2,
             "condition": condition,
         }

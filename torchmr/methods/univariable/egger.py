@@ -11,8 +11,8 @@ from torchmr.engine.fitter import Fit, Job, Runs
 from torchmr.engine.method import Method
 from torchmr.engine.regression import block_sums, line_with_intercept
 from torchmr.engine.strength import i2_gx
-from torchmr.engine.terms import blank, p_columns, spread_df, t_term
-from torchmr.inference.tails import chi2_log_p, normal_log_p, t_log_p
+from torchmr.engine.terms import blank, heterogeneity, p_columns, spread_df, t_term
+from torchmr.inference.tails import normal_log_p, t_log_p
 
 
 class Egger(Method):
@@ -48,7 +48,7 @@ class Egger(Method):
         columns = t_term(line.slope, line.se, df)
         columns |= {"intercept": line.intercept, "intercept_se": line.intercept_se}
         columns |= p_columns(normal_log_p(z_intercept) if df is None else t_log_p(z_intercept, df), "intercept_")
-        columns |= {"q": line.q, **p_columns(chi2_log_p(line.q, line.df), "q_")}
+        columns |= heterogeneity(line.q, line.df, line.slope, block)
         columns["i2_gx"] = i2_gx(x, sx, sy, line.oriented, block["used_outcome"])
         term = blank(columns, line.status != 0) | {"status": line.status}
         return Fit({"causal": term}, left_out=block["n_snps"] - line.n.long())

@@ -18,8 +18,7 @@ from torchmr.engine.ld import ld_factor, whiten
 from torchmr.engine.likelihood import Likelihood, flat_block, typical_size
 from torchmr.engine.method import Method
 from torchmr.engine.regression import block_sums
-from torchmr.engine.terms import blank, p_columns, spread_df, t_term
-from torchmr.inference.tails import chi2_log_p
+from torchmr.engine.terms import blank, heterogeneity, spread_df, t_term
 
 
 class IVW(Method):
@@ -62,8 +61,7 @@ class IVW(Method):
         columns = {
             **t_term(estimate, se, spread_df(n - 1, q / df) if random and self.small_sample else None),
             "se_fixed": se_fixed,
-            "q": q,
-            **p_columns(chi2_log_p(q, df), "q_"),
+            **heterogeneity(q, df, estimate, block),
             "mean_f": strength / n.clamp(min=1),
         }
         estimator = torch.full_like(status, 2 if random else 1).masked_fill(single, 0)
@@ -79,8 +77,10 @@ class IVW(Method):
         strength = f"mean F = {number(row['mean_f'], 3)}."
         if row["estimator"] == "wald_ratio":
             return [f"one variant, so this is the Wald ratio; {strength}"]
-        heterogeneity = f"Cochran's Q = {number(row['q'])} on {row['n_snps'] - 1} df, p = {probability(row, 'q_')}"
-        return [f"{row['estimator'].replace('_', ' ')}; {heterogeneity}; {strength}"]
+        spread = f"Cochran's Q = {number(row['q'])} on {row['n_snps'] - 1} df, p = {probability(row, 'q_')}"
+        if row.get("q_adjusted_pvalue", 0) > 2 * row["q_pvalue"]:
+            spread += f" ({probability(row, 'q_adjusted_')} allowing for the exposure's errors)"
+        return [f"{row['estimator'].replace('_', ' ')}; {spread}; {strength}"]
 
 
 class IVWLikelihood(Likelihood):

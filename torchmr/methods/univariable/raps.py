@@ -16,7 +16,7 @@ from torchmr.engine.fitter import Fit, Job, Runs
 from torchmr.engine.likelihood import standardised
 from torchmr.engine.method import Method
 from torchmr.engine.regression import Sums
-from torchmr.engine.terms import blank, only_estimate, screen_exposure, spread_df, t_term
+from torchmr.engine.terms import blank, likeliest_spread_df, only_estimate, screen_exposure, t_term
 from torchmr.inference.execution import Plan
 from torchmr.inference.implicit import attach_root
 from torchmr.inference.loop import iterate
@@ -136,7 +136,7 @@ class RAPS(Method):
         status = flag(Status.NOT_CONVERGED, ~found, torch.zeros_like(found, dtype=torch.int8))
         status = flag(Status.WEAK_INSTRUMENTS, ~((variance > 0) & variance.isfinite()), status)
         unit = unit_y / unit_x
-        df = spread_df(block["n_snps"] - 1, 1 + theta[1])  # in these units, the typical sy² is 1
+        df = likeliest_spread_df(block["n_snps"], 1 + theta[1])  # in these units, the typical sy² is 1
         columns = only_estimate(t_term(theta[0] * unit, variance.masked_fill(status != 0, 1.0).sqrt() * unit, df))
         columns["tau2"] = theta[1].clamp(min=0) * unit_y.square()
         return Fit({"causal": blank(columns, status != 0) | {"status": status}})
