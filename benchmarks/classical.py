@@ -48,7 +48,7 @@ def robust(device: torch.device) -> Iterator[Line]:
     for method, peer, cpu_seconds, target in (
         ("presso", "MRPRESSO", 152, 10),
         ("raps", "mr.raps", 0.23, 0.2),
-        ("cml", "pytwosamplemr", 0.13, 2),
+        ("cml", "pytwosamplemr", 201 * 0.061, 15),
         ("conmix", None, 0, None),
     ):
         wall = seconds(lambda method=method: mr.fit(pairs, method), 1)
@@ -97,7 +97,7 @@ def peers_classical(device: torch.device) -> Iterator[Line]:
         ("conmix", lambda: peer.mr_conmix(one)),
         ("cml", lambda: peer.mr_cml(one, n=50_000, dp=False)),
     ):
-        model = mr.METHODS[method]()
+        model = mr.CML(n_boot=0) if method == "cml" else mr.METHODS[method]()
         theirs, alone = seconds(call, 9), seconds(lambda model=model: model(first), 9)
         batch = once(lambda model=model: model(pairs))[0] / 200
         note = f"torchmr: {1e3 * alone:.3g} ms alone, {1e3 * batch:.3g} ms/pair in a batch of 200"

@@ -127,6 +127,7 @@ CHAINS = {
     "a few large own effects": ChainDesign((0.7, 0, 1), own=(0.008,) * 3, errors=(0.025, 0.003, 0.02), heavy=True),
     "rarer variants with larger effects": ChainDesign((0.5, 0, 0.3), 100, (0.03, 0.03, 0.005), (0.005,) * 3, 5),
     "unequal errors alone": ChainDesign((0.5, 0, 0.3), 100, (0.03, 0.03, 0.005), (0.005,) * 3, 5, larger=False),
+    "variants chosen in other studies": ChainDesign((0.7, 0.3, 1), 300, selected=True),
     "10 variants": ChainDesign((0.5, 0, 0.3), 10, (0.04, 0.04, 0.01), (0.005,) * 3),
 }
 

@@ -38,6 +38,7 @@ class ChainDesign(NamedTuple):
     unequal: float = 1.0  # by which rarer variants have larger errors,
     larger: bool = True  # and larger effects too
     heavy: bool = False
+    selected: bool = False  # at a z of 4 in further studies of the two exposures
 
     def __call__(self, n: int, seed: int, device: str) -> mr.Traits:
         random, shape = np.random.default_rng(seed), (n, self.variants, 3)
@@ -47,7 +48,8 @@ class ChainDesign(NamedTuple):
         truth[..., 1] += self.direct[0] * truth[..., 0]
         truth[..., 2] += self.direct[1] * truth[..., 0] + self.direct[2] * truth[..., 1]
         se = size * np.array(self.errors)
-        return mr.Traits(random.normal(truth, se), se, ["first", "second", "last"]).to(device)
+        beta, mask = random.normal(truth, se), (abs(random.normal(truth / se)[..., :2]) > 4).any(2)
+        return mr.Traits(beta, se, ["first", "second", "last"], mask=mask if self.selected else None).to(device)
 
 
 def groups(n: int, seed: int, device: str, variants: int) -> mr.GroupedPairs:

@@ -44,8 +44,7 @@ def test_a_column_of_other_things_under_an_annotations_name_is_left_out(frame):
 def test_traits_take_sizes_and_scales_for_each_trait():
     traits = mr.Traits(torch.ones(5, 2), 0.1, n=[1000, 2000], scales=[None, "log_odds"], ld=torch.eye(5))
     assert traits.to_frame().n_trait_2.tolist() == [2000] * 5
-    with pytest.raises(ValueError, match="independent variants"):
-        mr.MultivariableIVW()(traits)
+    assert mr.MultivariableIVW()(traits).n_snps == 5
     with pytest.raises(ValueError, match="outcome_scale must be one of"):
         mr.Pairs([1.0], 1, [1.0], 1, outcome_scale="odds")
 

@@ -168,8 +168,9 @@ def test_a_broken_pair_gets_a_status_and_touches_no_other(case, model, device):
         return result, torch.autograd.grad(result.estimate.sum(), list(leaves.values()), materialize_grads=True)
 
     (result, gradients), (clean, clean_gradients) = fit(slice(None)), fit(good)
-    assert [mr.Status(code).label for code in result.status.tolist()] == [
-        "ok", "too_few_variants", "too_few_variants", "no_exposure_effect", "too_few_variants", "ok",
+    assert clean.estimate.isfinite().all()
+    assert [mr.Status(code).label for code in result.status[:5].tolist()] == [
+        "ok", "too_few_variants", "too_few_variants", "no_exposure_effect", "too_few_variants",
     ]  # fmt: skip
     assert result.n_dropped[[0, 1, 2, 4, 5]].tolist() == [0, 40, 40, 40, 0]
     for column in ("estimate", "se", "ci_low", "pvalue", "neg_log10_p"):

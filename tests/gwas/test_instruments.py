@@ -294,12 +294,11 @@ def test_prepare_then_fit(run, panel, tmp_path):
     for text in ("fastGWA", "effect_allele = EA", "Kept 24 of 30", "4 dropped: outcome: absent"):
         assert text in stderr
     assert json.loads((tmp_path / "out.csv.json").read_text())["r2"] == 0.1
-    with pytest.warns(match="take them to be independent"):
-        table = mr.fit(out, ["ivw", mr.PCMR(n_boot=0)])
+    table = mr.fit(out, ["ivw", mr.PCMR(n_boot=0)])
     assert (table.status == "ok").all()
     assert table.attrs["settings"]["pcmr"]["background"]
     close(mr.fit(pd.read_csv(out), "ivw").estimate[0], -0.0940537, rtol=1e-6)
-    with_ld = mr.read_pairs(out).with_ld(pd.read_csv(matrix, index_col="snp"))
+    with_ld = mr.Pairs.from_frame(pd.read_csv(out)).with_ld(pd.read_csv(matrix, index_col="snp"), panel_size=189)
     close(table.se[0], mr.IVW()(with_ld).se)
     assert "egger" in run("fit", out, "--ld-matrix", matrix)[1]
     assert run("prepare", *files, "--out", out)[0] == 1

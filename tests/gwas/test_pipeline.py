@@ -218,12 +218,11 @@ def test_settings_ld_and_background_reach_the_folder_and_the_report(files, tmp_p
     (tmp_path / "moved").mkdir()
     for name in ("t.csv", "t.csv.json", "ld.csv", "b.csv"):
         (tmp_path / name).rename(tmp_path / "moved" / name)
-    with pytest.warns(match="take them to be independent"):
-        mr.scan(instruments="moved/t.csv", methods=["ivw", mr.PCMR(n_boot=0)], out="o")
+    mr.scan(instruments="moved/t.csv", methods=["ivw", mr.PCMR(n_boot=0)], out="o")
     folder, matrix = mr.open_results("o"), pd.read_csv("moved/ld.csv", index_col="snp")
     close(folder.ld_matrix().to_numpy(), matrix.to_numpy())
     assert len(folder.background()) == len(pd.read_csv("moved/b.csv"))
-    close(folder.results().se[0], mr.IVW()(mr.read_pairs("moved/t.csv").with_ld(matrix)).se)
+    close(folder.results().se[0], mr.IVW()(mr.read_pairs("moved/t.csv")).se)
     page = mr.write_report("o", "r.html").read_text()
     for text in ("up to 1e-09", "r² 0.9", "exposure_1.tsv", "outcome_1.tsv", "panel.bed", "correlations were given"):
         assert text in page
@@ -303,15 +302,18 @@ def test_a_method_does_not_get_anothers_threshold(files):
         mr.fit(prepared, "ivw")
 
 
-def test_loose_clumping_without_ld_is_never_silent(files):
+def test_loosely_clumped_variants_carry_their_ld_on_every_route(files):
     studies = {"exposure": files.exposures[0], "outcome": files.outcomes[0]}
-    with pytest.warns(UserWarning, match="take them to be independent"):
-        mr.scan(*studies.values(), files.panel, r2=0.5, out="scanned")
-    with pytest.warns(UserWarning, match="take them to be independent"):
-        mr.fit(mr.prepare(studies, files.panel, r2=0.5), "ivw")
-    mr.prepare(studies, files.panel, r2=0.5, ld_matrix=True).save("table.csv")
-    with pytest.warns(UserWarning, match="leaves the LD"):
-        mr.read_pairs("table.csv")
+    prepared = mr.prepare(studies, files.panel, r2=0.5)
+    prepared.save("table.csv")
+    wanted = mr.IVW()(mr.Pairs.from_frame(prepared.instruments).with_ld(prepared.ld_matrix)).se
+    for table in (
+        mr.scan(*studies.values(), files.panel, r2=0.5, out="scanned"),
+        mr.fit(prepared, "ivw"),
+        mr.fit("table.csv", "ivw"),
+        mr.fit(mr.read_pairs("table.csv"), "ivw"),
+    ):
+        close(table.se[0], wanted)
     os.truncate("table.csv.json", 300)
     with pytest.raises(ValueError, match="is damaged"):
         mr.fit("table.csv", "ivw")

@@ -197,14 +197,21 @@ def test_raps_converges_on_weak_null_and_pleiotropic_data():
         assert (mr.RAPS()(mr.simulate.lova(500, **options).data).status == mr.Status.OK).double().mean() >= 0.998
 
 
+def with_all_variants(pairs, low, high, pvalue=0):
+    """Without heterogeneity, the mixture also accepts what the fit to all variants accepts."""
+    ratio, variance, _ = ratios(pairs)
+    mean, se = np.average(ratio, weights=1 / variance), (1 / variance).sum() ** -0.5
+    if stats.chi2.sf(((ratio - mean) ** 2 / variance).sum(), len(ratio) - 1) <= 0.05:
+        return low, high, pvalue
+    ends = stats.norm.interval(0.95, mean, se)
+    return min(low, ends[0]), max(high, ends[1]), max(pvalue, 2 * stats.norm.sf(abs(mean / se)))
+
+
 def test_contamination_mixture():
     for (dataset, _), values in expected("conmix").items():
         result = mr.ConMix()(classic(dataset))
-        close(
-            [result.estimate, result.ci_low, result.ci_high],
-            [values[name] for name in ("beta", "ci_lower", "ci_upper")],
-            atol=0.0105,
-        )
+        low, high, _ = with_all_variants(classic(dataset), values["ci_lower"], values["ci_upper"])
+        close([result.estimate, result.ci_low, result.ci_high], [values["beta"], low, high], atol=0.0105)
         close(result.psi, values["psi"], rtol=1e-8)
         assert (result.n_valid, result.n_intervals) == (values["n_valid"], values["n_intervals"])
 
@@ -220,16 +227,18 @@ def test_the_mixtures_maximum_set_and_p_value_match_a_fine_grid(seed, snps):
     valid = result.valid.numpy()
     dispersion = max(1, ((ratio - result.estimate.item()) ** 2 / variance)[valid].sum() / max(1, valid.sum() - 1))
     inside = profile.max() - profile < 3.841459 * dispersion
-    close([result.ci_low.clamp(min=-3), result.ci_high.clamp(max=4)], grid[inside][[0, -1]], atol=2e-4)
     assert result.n_intervals == max(1, (np.diff(inside.astype(int)) == 1).sum())
     # Dividing by the dispersion makes the test agree with the set. The R package multiplies.
-    close(result.pvalue, stats.chi2.sf((profile.max() - profile[30_000]) / dispersion, 1), rtol=1e-3, atol=0)
+    pvalue = stats.chi2.sf((profile.max() - profile[30_000]) / dispersion, 1)
+    *ends, pvalue = with_all_variants(pairs, *grid[inside][[0, -1]], pvalue)
+    close([result.ci_low.clamp(min=-3), result.ci_high.clamp(max=4)], ends, atol=2e-4)
+    close(result.pvalue, pvalue, rtol=1e-3, atol=0)
 
 
 def test_cml():
     for method, term in (("cml_ma_bic", "causal"), ("cml_bic", "bic")):
         for (dataset, _), values in expected(method).items():
-            result = mr.CML(values["n"])(classic(dataset))
+            result = mr.CML(values["n"], n_boot=0)(classic(dataset))
             matches(result[term], values, ["beta", "se"], rtol=1e-5)
             close(
                 result[term].neg_log10_p, -np.log10(max(values["pval"], 1e-300)), rtol=1e-4 if values["pval"] else 1e9
@@ -293,7 +302,10 @@ def test_multivariable(method, model):
         result = model(traits)
         for name in traits.names[:-1]:
             own = {quantity: values[f"{quantity}_{name}"] for quantity in ("beta", "se", "pval")}
-            close(result["causal", name, "outcome"].pvalue, own.pop("pval"), rtol=1e-6, atol=1e-15)
+            pvalue, t = own.pop("pval"), abs(own["beta"] / own["se"])
+            if method != "mvmr_ivw_fe":  # the R package takes the normal tail, although the spread is estimated
+                pvalue = 2 * stats.t.sf(t, result.n_snps.item() - len(traits.names) + (method == "mvmr_ivw"))
+            close(result["causal", name, "outcome"].pvalue, pvalue, rtol=1e-6, atol=1e-15)
             matches(result["causal", name, "outcome"], own, own)
         matches(result, values, set(values) & {"q", "intercept", "intercept_se", "intercept_pval"})
 

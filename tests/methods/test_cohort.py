@@ -40,8 +40,11 @@ def test_two_stage_matches_linearmodels(instrument, interaction):
         [result.estimate, result.se, result.se_classical],
         [robust.params.iloc[-1], robust.std_errors.iloc[-1], plain.std_errors.iloc[-1]],
     )
-    close(result.first_stage_f, plain.first_stage.diagnostics["f.stat"].iloc[-1], rtol=1e-8)
-    if interaction:
+    ordinary_f = plain.first_stage.diagnostics["f.stat"].iloc[-1]
+    if not interaction:
+        close(result.first_stage_f, ordinary_f, rtol=1e-8)
+    else:
+        assert result.first_stage_f != pytest.approx(ordinary_f)  # it is the conditional one
         close(
             [result["group1"].estimate, result["group1"].se ** 2],
             [robust.params.iloc[-2:].sum(), robust.cov.iloc[-2:, -2:].values.sum()],
@@ -191,8 +194,7 @@ def test_correlated_variants_are_never_taken_for_independent_ones():
     cohort = mr.Cohort(np.hstack([genotypes, copies]), x, y)
     close(mr.fit(cohort, mr.IVW("fixed")).se[0], mr.fit(mr.Cohort(genotypes, x, y), mr.IVW("fixed")).se[0], rtol=0.02)
     assert cohort.to_pairs().ld is not None
-    with pytest.raises(ValueError, match="independent variants"):
-        mr.fit(cohort, "weighted_median")
+    assert mr.fit(cohort, "weighted_median").n_snps[0] == genotypes.shape[1]
 
 
 def test_standardised_genotypes_are_not_taken_for_missing_ones():

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from helpers import assert_uniform_ranks, close, shared, stock_nuts, train
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 import torchmr as mr
 from torchmr.engine.likelihood import flat_block
@@ -15,6 +15,7 @@ from torchmr.methods.flowmr import method
 from torchmr.methods.flowmr.network import Network
 from torchmr.methods.flowmr.posterior import Estimates, FlowPosterior
 from torchmr.methods.flowmr.priors import empirical_priors
+from torchmr.methods.flowmr.selection import Passing
 
 LAPLACE = mr.FlowMR("laplace")
 # Direct effects as (mean, sd), from long Gibbs runs of the model; and from the authors' package, which shrinks more.
@@ -49,7 +50,7 @@ def slabs(request, monkeypatch):
 
 @pytest.mark.usefixtures("slabs")
 def test_bmi_and_diabetes(bmi):
-    result = mr.FlowMR()(bmi)
+    result = mr.FlowMR(second_stage=False)(bmi)
     assert result.status == mr.Status.OK
     assert result.estimate == result.direct("bmi_age8", "t2d").estimate
     for edge, (mean, sd, authors) in BMI.items():
@@ -61,7 +62,7 @@ def test_bmi_and_diabetes(bmi):
 def test_lipids_and_heart_disease():
     frame = pd.read_csv(shared("flowmr/lipids_cad.csv")).query("pval_selection < 1e-6")
     traits = mr.Traits.from_frame(frame, stages=[0, 0, 0, 1, 1, 1, 2])
-    result = mr.FlowMR(target_ess=600)(traits)
+    result = mr.FlowMR(second_stage=False, target_ess=600)(traits)
     assert (result.status, result.n_snps) == (mr.Status.OK, 179)
     assert len(result.to_frame()) == 3 * 15
     for outcome, row in LIPIDS.items():
@@ -79,7 +80,7 @@ def test_effects_by_name_are_consistent(bmi, fitted):
             close(getattr(result.path(child, adult, outcome), column), getattr(indirect, column))
             close(getattr(result.path(child, outcome), column), getattr(direct, column))
         share = result.proportion_mediated(child, outcome)
-        close(share.estimate, indirect.estimate / total.estimate, rtol=0.05)
+        close(share.estimate, indirect.estimate / total.estimate, atol=0.15 * share.se.item())
         assert share.ci_low < share.estimate < share.ci_high
         close(result.proportion_mediated(child, outcome, via=adult).ci_high, share.ci_high)
         assert result.indirect(child, adult).to_frame()[["estimate", "pvalue"]].values.tolist() == [[0, 1]]
@@ -113,20 +114,37 @@ def test_the_priors_are_a_hundred_em_steps(bmi):
         joint = np.array([[1 - share], [share]]) * stats.norm.pdf(beta, 0, np.sqrt(variances[:, None] + noise))
         weights = joint / joint.sum(0)
         share, variances = weights[1].mean(), np.array([best(*own) for own in zip(weights, variances, strict=True)])
-    result = LAPLACE(bmi)
+    result = mr.FlowMR("laplace", second_stage=False)(bmi)
     close([result.prior_share[0, 0], result.prior_spike[0, 0], result.prior_slab[0, 0]], [share, *variances], rtol=1e-3)
     assert (result.prior_unit == 1).all()
 
 
-def test_the_second_stage_learns_each_traits_own_effects():
-    data = mr.simulate.flowmr(8, variants=3000).data
-    first, second = LAPLACE(data), mr.FlowMR("laplace", second_stage=True)(data)
-    # The outcome's estimates include what the exposures pass on. Its own effects have a variance of 2.2e-4.
-    own = [torch.lerp(r.prior_spike, r.prior_slab, r.prior_share)[:, 2].mean() for r in (first, second)]
-    assert own[0] > 1e-3
-    close(own[1], 2.2e-4, rtol=0.3)
-    close(second.direct("adult", "outcome").estimate.mean(), 1, atol=0.05)
-    assert mr.FlowMR(second_stage=True, target_ess=100)(data[0]).status == mr.Status.OK
+def test_a_noisy_childhood_gwas_gives_no_false_direct_effect():
+    generator, se = np.random.default_rng(0), np.array([0.02, 0.004, 0.005])
+    own = generator.normal(size=(12, 300, 3)) * [0.02, 0.01, 0.002]
+    beta = generator.normal(own + own[..., :1] * [0, 0.8, -0.5], se)
+    result = mr.FlowMR(target_ess=100)(mr.Traits(beta, np.ones_like(beta) * se, ["child", "adult", "outcome"]))
+    assert (result.selection_z == 0).all()
+    for exposure, truth in (("adult", 0.0), ("child", -0.5)):
+        row = result.direct(exposure, "outcome")
+        assert ((row.ci_low < truth) & (row.ci_high > truth)).sum() >= 11
+        close(row.estimate.median(), truth, atol=0.09)
+
+
+def test_choosing_variants_for_the_adult_trait_does_not_inflate_the_childs_effect_on_it():
+    result = LAPLACE(mr.simulate.flowmr(60).data)
+    close(result.direct("child", "adult").estimate.mean(), 0.7, atol=0.06)
+    close(result.selection_z.mean(), 5, atol=0.3)
+
+
+def test_the_chance_of_passing_the_threshold_matches_a_count():
+    generator, spike, slab, share = np.random.default_rng(0), [0.1, 2.0], [3.0, 30.0], [0.2, 0.1]
+    own = generator.normal(size=(400_000, 2)) * np.sqrt(np.where(generator.random((400_000, 2)) < share, slab, spike))
+    z = generator.normal(own + own[:, :1] * [0, 0.7], [2, 1]) / [2, 1]
+    hyper = torch.tensor(np.c_[np.log(spike), np.log(slab), special.logit(share)])
+    mixing = torch.tensor([[1, 0], [0.7, 1]], dtype=torch.float64)
+    passing = Passing(mixing[None], hyper[None], hyper.new_tensor([[4, 1]]), hyper.new_tensor([4]))
+    close(passing.log_chance().exp(), (abs(z).max(1) > 4).mean(), rtol=0.02)
 
 
 def test_the_likelihood_is_the_stated_mixture_and_trains():
@@ -146,13 +164,15 @@ def test_the_likelihood_is_the_stated_mixture_and_trains():
     close(likelihood.direct[2, 1], result.estimate, atol=result.se.item())
 
 
+@pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize("sampled", [False, True])
-def test_hand_written_derivatives_match_autograd(sampled):
+def test_hand_written_derivatives_match_autograd(sampled, wide):
     data = mr.simulate.flowmr(2, traits=4, variants=60, overlap=0.3).data
     block = flat_block(data)
     priors = empirical_priors(block.stacked("beta"), block.stacked("se") ** 2, block["mask"])
     draws = Draws(torch.arange(2)) if sampled else None
-    problems = FlowPosterior(Network((0, 0, 1, 2)), Estimates.of(block, block["noise_corr"]), priors, draws).problems
+    estimates = Estimates.of(block, block["noise_corr"])._replace(z=torch.tensor([4.0, 2.5], dtype=torch.float64))
+    problems = FlowPosterior(Network((0, 0, 1, 2)), estimates, priors, wide, draws).problems
     if sampled:
         problems.data[-1][..., :9:2] = 1
     wanted = Objective.derivatives(problems.objective, problems.start, *problems.data)
@@ -160,7 +180,7 @@ def test_hand_written_derivatives_match_autograd(sampled):
         close(found, reference, rtol=1e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize("options", [{}, {"second_stage": True}])
+@pytest.mark.parametrize("options", [{}, {"second_stage": False}])
 def test_gradcheck_through_the_priors_and_a_change_of_units(options):
     data = mr.simulate.flowmr(variants=150).data
     scale = torch.tensor([1, 1, 2.5], dtype=torch.float64)

@@ -78,7 +78,8 @@ def test_contrasts_and_the_joint_test(example, fitted):
             close(getattr(result.contrast(1, 1), column), getattr(result["group1"], column))
             close(getattr(result.contrast(group1=1, group0=-1), column), getattr(result, column))
         mean, covariance = result.effects[0].numpy(), result.covariance[0].numpy()
-        close(result.joint_pvalue, stats.chi2.sf(mean @ np.linalg.solve(covariance, mean), 2), rtol=1e-6, atol=0)
+        statistic = mean @ np.linalg.solve(covariance, mean) / 2
+        close(result.joint_pvalue, stats.f.sf(statistic, 2, result.n_snps.item() - 1), rtol=1e-6, atol=0)
         assert result.contrast(1, 0.3).to_frame().term.tolist() == ["contrast"]
     with pytest.raises(ValueError, match="no draws"):
         LAPLACE(example).draws()

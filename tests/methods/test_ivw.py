@@ -58,7 +58,7 @@ def test_it_is_weighted_least_squares(seed, snps):
     x, sx, y, sy = (value.numpy() for value in random_effects(snps, seed=seed))
     (slope,), (q,), *_ = np.linalg.lstsq((x / sy)[:, None], y / sy)
     se = max(1, math.sqrt(q / (snps - 1))) / np.linalg.norm(x / sy)
-    result = mr.IVW()(mr.Pairs(x, sx, y, sy))
+    result = mr.IVW(small_sample=False)(mr.Pairs(x, sx, y, sy))
     close(torch.stack([result.estimate, result.se, result.ci_low]), [slope, se, stats.norm.ppf(0.025, slope, se)])
     close(result.q, q, atol=1e-10)
 

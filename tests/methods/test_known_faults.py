@@ -186,7 +186,7 @@ def test_pcmrs_intervals_agree_with_their_tests(mixed):
         assert ((row.ci_low < row.estimate) & (row.estimate < row.ci_high)).all()
 
 
-@pytest.mark.parametrize("se", [0.02])
+@pytest.mark.parametrize("se", [0.005, 0.01, 0.02])
 def test_pcmr_reports_the_piece_that_holds_the_estimate_and_flags_the_other(se):
     random = np.random.default_rng(0)
     x = random.uniform(0.1, 0.2, 41)

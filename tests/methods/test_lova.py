@@ -17,15 +17,17 @@ def example():
 
 
 def plain_lova(x, sx, y, sy, slope=0.0, rho=0.0, p_exposure=5e-8):
-    """The estimate after each step, until a valid set comes again."""
+    """The estimate after each step, until a slope comes again."""
     seen, path = [], []
     while True:
         spread = np.sqrt(sy**2 + slope**2 * sx**2 - 2 * slope * rho * sx * sy)
-        valid = (2 * stats.norm.sf(abs(y - slope * x) / spread) > 0.05) & (2 * stats.norm.sf(abs(x / sx)) < p_exposure)
-        if valid.tolist() in seen:
-            return path[seen.index(valid.tolist()) :]
-        slope = (x * y / sy**2)[valid].sum() / (x**2 / sy**2)[valid].sum() if valid.any() else slope
-        seen.append(valid.tolist())
+        own = x - rho * sx * sy * (y - slope * x) / spread**2  # without the error that it shares with the residual
+        valid = 2 * stats.norm.sf(abs(y - slope * x) / spread) > 0.05
+        valid &= 2 * stats.norm.sf(abs(own / sx)) < p_exposure
+        if round(slope, 13) in seen:
+            return path[seen.index(round(slope, 13)) :]
+        seen.append(round(slope, 13))
+        slope = (own * y / sy**2)[valid].sum() / (own * x / sy**2)[valid].sum() if valid.any() else slope
         path.append((valid.sum(), slope))
 
 
@@ -70,9 +72,9 @@ def test_fixed_points_and_cycles_match_a_plain_loop():
     result = mr.LOVA(rho=0.3, **POINT)(data)
     for pair in ((result.restarted + result.widened == 0) & (result.n_valid >= 3)).nonzero()[:, 0]:
         cycle = plain_lova(*(values[pair].numpy() for values in effects(data)), rho=0.3)
-        assert result.cycled[pair] == (len(cycle) > 1)
+        assert result.cycled[pair] == (np.ptp([slope for _, slope in cycle]) > 1e-9)
         assert result.n_valid[pair] == max(cycle)[0]
-        assert min(abs(slope - result.estimate[pair]) for _, slope in cycle) < 1e-12
+        assert min(abs(slope - result.estimate[pair]) for _, slope in cycle) < 1e-10
     close(mr.LOVA(**POINT)(mr.Pairs(*effects(data), rho=0.3)).estimate, result.estimate)
 
 

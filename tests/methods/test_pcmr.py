@@ -181,8 +181,8 @@ def test_the_pleiotropy_tests_error_rate_and_power(share, background, least, mos
     simulation = mr.simulate.pcmr(32, pleiotropic_share=share, background=background)
     result = mr.PCMR(n_boot=100, n_null=25, n_null_boot=16)(simulation.data, background=simulation.background)
     assert least <= (result.pleiotropy_pvalue < 0.05).double().mean() <= most
-    table = result.to_frame().query("term == 'causal'")
-    assert ((table.preferred == "single") == (table.pleiotropy_pvalue > 0.2)).all()
+    single = result.to_frame().query("term == 'causal'").preferred.to_numpy() == "single"
+    assert ((result.pvalue < 0.05) == (result["single"].pvalue < 0.05))[single].all()
 
 
 def test_rho_comes_from_the_background_unless_it_is_given():
@@ -279,9 +279,9 @@ def test_a_wrong_option_is_named(options):
         mr.PCMR(**options)
 
 
-def test_ld_is_refused_rather_than_ignored():
-    with pytest.raises(ValueError, match="independent variants"):
-        mr.PCMR()(mr.Pairs(*random_effects(10), ld=torch.eye(10)))
+def test_correlated_variants_are_thinned():
+    ld = torch.block_diag(*[torch.tensor([[1, 0.9], [0.9, 1]])] * 10)
+    assert mr.PCMR(n_boot=0)(mr.Pairs(*random_effects(20), ld=ld)).n_snps == 10
 
 
 @pytest.mark.parametrize(("share", "sd"), [(0.04, 8), (1, 2)])

@@ -13,6 +13,7 @@ from torchmr.inference.em import em
 from torchmr.inference.execution import Plan
 from torchmr.methods.pcmr.background import Background
 from torchmr.methods.pcmr.bootstrap import bootstrap
+from torchmr.methods.pcmr.causality import Causality
 from torchmr.methods.pcmr.fitting import Fitter
 from torchmr.methods.pcmr.mixture import Mixture
 from torchmr.methods.pcmr.sample import Sample
@@ -137,7 +138,7 @@ def test_estimated_weights_would_give_a_false_positive_and_so_give_no_p(scz, scz
     assert result.status == mr.Status.OK
     assert result.log_likelihood > mr.PCMR(rho=RHO, n_boot=0)(scz).log_likelihood
     fitter, sample = Fitter(Mixture(2, weighted=True), "newton", PLAN), sample_of(scz, 2e-5)
-    assert fitter.causality_log_p(fitter.fit(sample), sample).exp() < 1e-3
+    assert Causality(fitter, fitter.fit(sample), sample).statistic(sample.x.new_zeros(1, 1)) > 10
 
 
 @pytest.mark.parametrize("solver", ["newton", "gradient"])

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from helpers import close, random_effects
 from matplotlib import pyplot
+from scipy import stats
 
 import torchmr as mr
 from torchmr import plot
@@ -80,7 +81,8 @@ def test_the_tipping_line_is_where_the_estimate_is_zero(pairs):
 
 def test_the_heat_map_holds_signed_z_scores():
     table = mr.fit(mr.Pairs(*random_effects(3, 1, 9)[:2], *random_effects(1, 2, 9, seed=1)[2:]), "ivw")
-    close(plot.heat_map(table).images[0].get_array().data, (table.estimate / table.se).to_numpy())
+    z = np.sign(table.estimate) * stats.norm.isf(table.pvalue / 2)
+    close(plot.heat_map(table).images[0].get_array().data, z.to_numpy())
 
 
 def test_a_picture_that_cannot_be_drawn_says_why(pairs, sources):

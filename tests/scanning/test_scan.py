@@ -48,12 +48,11 @@ def test_a_scan_finds_the_true_effects_and_matches_prepare_and_fit(files, scanne
         close(rows.min_f[0], mr.diagnostics.strength(alone).min_f[0])
 
 
-@pytest.mark.filterwarnings("ignore:The variants were clumped")
 def test_real_files_match_prepare(tmp_path):
     height, disease = shared("ld/ukb_height_chr22.fastGWA.gz"), shared("ld/PH251_chr21_22.txt.gz")
     panel = shared("ld/1000G_eur_chr22.bed")
     table = mr.scan({"height": height}, [disease, height], panel, out=tmp_path, r2=0.1, kb=500)
-    alone = mr.prepare({"exposure": height, "outcome": disease}, panel, r2=0.1, kb=500).instruments
+    alone = mr.prepare({"exposure": height, "outcome": disease}, panel, r2=0.1, kb=500)
     close(table[NUMBERS][:2].to_numpy(), mr.fit(alone, ["ivw", "egger"])[NUMBERS].to_numpy())
     assert table.status.tolist() == ["ok", "ok", "same_study", "same_study"]
     assert table.pvalue_bh[2:].isna().all()

@@ -128,7 +128,7 @@ def fit_each(inputs: Inputs, models: Mapping[str, Method], brief: bool = True, *
                 and other.runs.closed_form == model.runs.closed_form
                 and other.needs.background not in inputs.backgrounds
                 and data[name] is data[label]
-                and (not data[label].has("ld") or (other.needs.ld == "refused") == (model.needs.ld == "refused"))
+                and (not data[label].has("ld") or other.needs.ld == model.needs.ld)
             }
             results |= zip(group, run(list(group.values()), data[label], brief=brief, **options), strict=True)
         else:

@@ -282,10 +282,14 @@ class Batch:
         values = matrix.to_numpy(float)[rows[..., None], columns[..., None, :]]
         return torch.from_numpy(values * row_signs[..., None] * column_signs[..., None, :]).to(self.device)
 
+    def without_columns(self, *names: str) -> Self:
+        other = copy.copy(self)
+        other._columns = {name: column for name, column in self._columns.items() if name not in names}
+        return other
+
     def independent(self, kept: Tensor) -> Self:
         """A copy without LD, in which only the `kept` variants are used."""
-        other = self.with_column("mask", kept)
-        other._columns = {name: column for name, column in other._columns.items() if name not in ("ld", "panel_size")}
+        other = self.with_column("mask", kept).without_columns("ld", "panel_size")
         other.selection = (
             Selection("given", r2=INDEPENDENT_R2)
             if self.selection is None

@@ -45,7 +45,8 @@ class Needs:
     region : bool
         Whether it takes every variant of the exposure's region instead of instruments.
     ld : "refused", "optional" or "required"
-        A method that refuses LD is given an independent subset of correlated variants.
+        A method that refuses LD is given an independent subset of correlated variants. One that requires LD gets
+        the correlations as they are, and any other gets them with the allowance for the panel's size.
     background : "pruned" or "unpruned", optional
         Random variants of the same studies, which reach `Method.prepare` if there are any.
     columns, optional_columns

@@ -44,6 +44,8 @@ def run(
         check_data(methods[0], data)
         subset, lost = independent_subset(data)
         return [_of_subset(result, lost) for result in run(methods, subset, seed, device, compile, brief, inputs)]
+    if isinstance(data, Batch) and data.has("panel_size") and methods[0].needs.ld == "required":
+        data = data.without_columns("panel_size")  # such a method studies the correlations themselves
     results = _run(methods, data, seed_number(seed), device, compile, brief, inputs or {})
     if torch.compiler.is_compiling() or not may_be_correlated(data) or data.transformed:
         return results

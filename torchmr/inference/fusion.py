@@ -64,7 +64,7 @@ class Arguments(NamedTuple):
 def run_fused(kernel: Kernel, arguments: Arguments) -> tuple[Tensor, ...]:
     # Two bound methods are equal only if their objects are the same one, and each call makes its own objects.
     parts = (kernel.__func__, kernel.__self__) if inspect.ismethod(kernel) else (kernel, None)
-    form = tuple(column is None for column in arguments.data), arguments.rows is None
+    form = tuple(None if column is None else column.dtype for column in arguments.data), arguments.rows is None
     return _build(*parts, arguments.tensors[0].device, form)(arguments)
 
 

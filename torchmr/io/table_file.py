@@ -122,7 +122,9 @@ def find_header(path: Path, expected: Collection[str]) -> Header:
             )
             effects += sum(canonical(name.lstrip("#")) in expected for name in names)
             # A comment that lists the columns must lose to the header below it.
-            score = (effects, not line.startswith("#")) if effects else (0, len(names) * (separator != " "))
+            padded_title = len(names) > 2 and not any(names[1:])
+            cells = 0 if separator == " " or padded_title else len(names)
+            score = (effects, not line.startswith("#")) if effects else (0, cells)
             if best is None or score > best_score:
                 best, best_score = Header(number, separator, names), score
         if best is not None and best_score[0] >= 4 and number > best.line + 20:

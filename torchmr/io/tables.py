@@ -27,9 +27,10 @@ def read_correlations(source: File | pd.DataFrame) -> pd.DataFrame:
     if isinstance(source, pd.DataFrame):
         return source
     table = read_table(source)
-    size = len(table.frame)
-    if len(table.names) not in (size, size + 1):
-        raise TableError(f"{source} has {size} rows and {len(table.names)} columns, so it is not a correlation matrix.")
-    names = table.names[-size:]
-    rows = names if len(table.names) == size else table.frame.iloc[:, 0].astype(str).tolist()
+    size, ends_in_separator = len(table.frame), table.frame.iloc[:, -1].astype("string").fillna("").eq("").all()
+    columns = table.names[:-1] if ends_in_separator else table.names
+    if len(columns) not in (size, size + 1):
+        raise TableError(f"{source} has {size} rows and {len(columns)} columns, so it is not a correlation matrix.")
+    names = columns[-size:]
+    rows = names if len(columns) == size else table.frame.iloc[:, 0].astype(str).str.strip().tolist()
     return pd.DataFrame({name: table.numbers(name) for name in names}, index=rows)

@@ -64,7 +64,7 @@ class Instruments(NamedTuple):
         if "first_stage" in result.details:
             effects, score = result.first_stage.double(), None
             if result.settings["instrument"] == "score":
-                score = effects.new_tensor(result.settings["weights"] or [1.0])
+                score = result.score_weights.double()
             return cls(effects, True, result.genotype_covariance.double(), True, score)
         ld, on_valid = result.data.column("ld"), result.shows.regression_on == "valid"
         if result.shows.regression_on is None or (on_valid and (ld is not None or not result.per_variant)):
@@ -80,6 +80,9 @@ class Instruments(NamedTuple):
         used = usable(x, sx) & usable(y, sy)
         mask = result.valid if on_valid else result.data.column("mask")
         used = used if mask is None else used & mask
+        if result.data.has("panel_size"):  # as the fit took them
+            block = result.data.block().clean(x.device)
+            ld, sy = block["ld"], block["se_outcome"]
         precision = None if ld is None else torch.cholesky_inverse(ld_factor(ld.double(), used)[0])
         return cls(
             torch.where(used, x, 0.0),

@@ -13,14 +13,16 @@ from torchmr.engine.likelihood import Likelihood
 from torchmr.engine.method import Method
 from torchmr.engine.terms import Columns
 from torchmr.methods.flowmr.network import Network
-from torchmr.methods.flowmr.posterior import Estimates, log_likelihood
+from torchmr.methods.flowmr.posterior import Estimates, log_likelihood, passing
 from torchmr.methods.flowmr.priors import WIDE_SD, WIDER_EFFECTS, Priors
 
 
 def in_input_units(network: Network, estimates: Estimates, total: Tensor, variances: Tensor, odds: Tensor) -> Tensor:
-    matrix, used, units = estimates
-    scaled = total / estimates.edge_units(network), variances / units[..., None].square()
-    return ((log_likelihood(network, *scaled, odds, matrix) - units.log().sum(1, keepdim=True)) * used).sum(1)
+    matrix, used, units, z = estimates
+    total, variances = total / estimates.edge_units(network), variances / units[..., None].square()
+    hyper = torch.cat([variances.log(), odds[..., None]], -1)
+    passed = passing(network, total, hyper, estimates.typical_noise(), z).log_chance() + units.log().sum(1)
+    return ((log_likelihood(network, total, variances, odds, matrix) - passed[:, None]) * used).sum(1)
 
 
 class FlowLikelihood(Likelihood):

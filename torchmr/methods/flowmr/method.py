@@ -27,6 +27,7 @@ from torchmr.methods.flowmr.network import Network
 from torchmr.methods.flowmr.posterior import Estimates, FlowPosterior
 from torchmr.methods.flowmr.priors import Priors, empirical_priors, variant_sizes, wide_priors
 from torchmr.methods.flowmr.result import FlowResult
+from torchmr.methods.flowmr.selection import threshold
 
 MOST_ENUMERATED = 8  # traits; the cost doubles with each
 SAMPLED_FROM = 8  # from here, HMC is quicker when it samples the slab indicators
@@ -110,15 +111,18 @@ class FlowMR(Bayesian):
     def wide(self) -> bool:
         return self.second_stage and self.slab_share is None
 
-    def _modelled(self, block: Block, network: Network, noise_corr: Tensor | None) -> tuple[Block, Priors]:
-        """The block as the model takes it, with each variant divided by its size, and the priors."""
+    def _modelled(self, block: Block, network: Network, noise_corr: Tensor | None) -> tuple[Estimates, Priors]:
+        """The estimates of the variants that pass the threshold, each divided by its size, and the priors."""
         if not self.wide:
-            return block, self._priors(block)
+            return Estimates.of(block, noise_corr), self._priors(block)
+        z, kept = threshold(block.stacked("beta")[:, :-1], block.stacked("se")[:, :-1], block["mask"])
+        block = replace(block, columns=block.columns | {"mask": kept})
         estimates, earliest = Estimates.of(block, noise_corr), network.stages.count(network.stages[0])
         own, noise = estimates.own_effects(network, estimates.rough_totals(network) * estimates.edge_units(network))
         sizes = variant_sizes(own[:, earliest:], noise[:, earliest:], block.stacked("se"), block["mask"])[..., None]
         block = replace(block, columns=block.columns | {name: block[name] / sizes for name in ("beta", "se")})
-        return block, wide_priors(block.stacked("beta"), block.stacked("se").square(), block["mask"], earliest)
+        priors = wide_priors(block.stacked("beta"), block.stacked("se").square(), kept, earliest)
+        return Estimates.of(block, noise_corr)._replace(z=z), priors
 
     def _priors(self, block: Block) -> Priors:
         beta = block.stacked("beta")
@@ -133,8 +137,8 @@ class FlowMR(Bayesian):
         sampled = self.inference == "hmc" and network.size >= SAMPLED_FROM
         draws = job.draws(block).fork("slabs") if sampled else None
         with torch.set_grad_enabled(torch.is_grad_enabled() and self.inference == "laplace"):
-            modelled, priors = self._modelled(block, network, noise_corr)
-            posterior = FlowPosterior(network, Estimates.of(modelled, noise_corr), priors, self.wide, draws)
+            estimates, priors = self._modelled(block, network, noise_corr)
+            posterior = FlowPosterior(network, estimates, priors, self.wide, draws)
             summary = self.infer(posterior, network.quantities, block, job)
 
         exposures = block.stacked("beta")[:, :-1], block.stacked("se")[:, :-1], block["mask"]
@@ -142,6 +146,7 @@ class FlowMR(Bayesian):
         if self.inference == "laplace":  # the posterior is then too skewed for a normal approximation at its mode
             summary.status = flag(Status.WEAK_INSTRUMENTS, (strength < LEAST_F).any(1), summary.status)
         details = {"effects": summary.effects, "covariance": summary.covariance, "strength": strength}
+        details |= {"selection_z": estimates.z.detach().round(decimals=9)}
         details |= {f"prior_{name}": values for name, values in priors._asdict().items()}
         details |= {} if noise_corr is None else {"noise_corr": noise_corr}
         return Fit(_terms(network, job.data.names, summary, strength), details, chains=summary.chains)
@@ -161,8 +166,8 @@ class FlowMR(Bayesian):
         """
         block, noise_corr = self.flat_inputs(data, background)
         _check_enumerable(data, "The Pyro model")
-        block, priors = self._modelled(block, network := Network(data.stages), noise_corr)
-        return pyro_model(network, Estimates.of(block, noise_corr), priors, self.wide)
+        estimates, priors = self._modelled(block, network := Network(data.stages), noise_corr)
+        return pyro_model(network, estimates, priors, self.wide)
 
     @staticmethod
     def describe(rows: Mapping[Any, Row]) -> list[str]:

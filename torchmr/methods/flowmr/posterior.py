@@ -23,6 +23,7 @@ from torchmr.inference.objective import Conditional, Differenced, Problems, Solu
 from torchmr.inference.solve import solve
 from torchmr.methods.flowmr.network import Network
 from torchmr.methods.flowmr.priors import WIDE_SD, WIDER_EFFECTS, Priors
+from torchmr.methods.flowmr.selection import NO_THRESHOLD, Passing
 
 HYPER_MOVES = 4  # Metropolis moves of a trait's spike and slab between two HMC steps
 
@@ -33,6 +34,7 @@ class Estimates(NamedTuple):
     matrix: Tensor  # [pair, trait + 1, trait + 1, snp]: the noise covariance, bordered by the estimates
     used: Tensor  # [pair, snp]
     units: Tensor  # [pair, trait]
+    z: Tensor  # [pair]: the threshold that the variants' strongest exposure z-scores pass
 
     @classmethod
     def of(cls, block: Block, noise_corr: Tensor | None) -> "Estimates":
@@ -41,7 +43,13 @@ class Estimates(NamedTuple):
         beta, se = beta * mask / units[..., None], torch.where(mask, se / units[..., None], 1.0)
         if noise_corr is None:
             noise_corr = torch.eye(beta.shape[1], dtype=beta.dtype, device=beta.device)
-        return cls(bordered(beta, noise_corr[..., None] * se[:, :, None] * se[:, None]), mask[:, 0].double(), units)
+        matrix = bordered(beta, noise_corr[..., None] * se[:, :, None] * se[:, None])
+        return cls(matrix, mask[:, 0].double(), units, torch.full_like(units[:, 0], NO_THRESHOLD))
+
+    def typical_noise(self) -> Tensor:
+        """[pair, exposure]: the geometric mean of the error variances."""
+        logs = self.matrix.diagonal(dim1=1, dim2=2)[..., :-2].log() * self.used[..., None]
+        return (logs.sum(1) / self.used.sum(1, keepdim=True).clamp(min=1)).exp()
 
     def edge_units(self, network: Network) -> Tensor:
         return network.ratios(self.units)
@@ -77,6 +85,11 @@ def log_likelihood(network: Network, total: Tensor, variances: Tensor, odds: Ten
     return mixture_log_density(unmixed(network.inverse(total), matrix), variances[..., None], _signed(odds).sigmoid())
 
 
+def passing(network: Network, total: Tensor, hyper: Tensor, noise: Tensor, z: Tensor) -> Passing:
+    identity = torch.eye(network.size, dtype=total.dtype, device=total.device)
+    return Passing(network.matrix(total) + identity, hyper, noise, z)
+
+
 def _signed(odds: Tensor) -> Tensor:
     """The log odds of the spike and of the slab."""
     return torch.stack([-odds, odds], -1)
@@ -105,13 +118,18 @@ class Enumerated(Differenced):
         return theta[..., :edges], theta[..., edges:].unflatten(-1, (self.network.size, 3))
 
     def value(self, theta: Vector, *data: Tensor) -> Value:
-        units, means, matrix, used, *slabs = data
+        units, means, noise, z, matrix, used, *slabs = data
         total, hyper = self.unpack(theta.T)
         density = mixture_log_density(unmixed(self.network.inverse(total), matrix), *self._choices(hyper, *slabs))
-        return (density * used).sum(1) + self._prior(total * units, hyper, means, self._counts(used, *slabs))
+        value = (density * used).sum(1) + self._prior(total * units, hyper, means, self._counts(used, *slabs))
+        return value - self._chosen_for_strength(total, hyper, noise, z, used)
+
+    def _chosen_for_strength(self, total: Tensor, hyper: Tensor, noise: Tensor, z: Tensor, used: Tensor) -> Tensor:
+        """The log chance that all the variants pass the threshold."""
+        return used.sum(1) * passing(self.network, total, hyper, noise, z).log_chance()
 
     def gradient(self, theta: Vector, *data: Tensor) -> tuple[Value, Vector]:
-        units, means, matrix, used, *slabs = data
+        units, means, noise, z, matrix, used, *slabs = data
         total, hyper = self.unpack(theta.T.contiguous())
         inverse, effects, counts = self.network.inverse(total), total * units, self._counts(used, *slabs)
         matrix = unmixed(inverse, matrix)
@@ -126,7 +144,10 @@ class Enumerated(Differenced):
         by_log = by_variance.sum(3) * variances + (relative.log() / WIDE_SD**2 if self.wide else 2 * relative - 3)
         by_odds = expected[..., 1:] + 2 - share * (expected.sum(2, keepdim=True) + 2 / means[..., 2:])
         gradient = torch.cat([by_total, torch.cat([by_log, by_odds], 2).flatten(1)], 1)
-        return value + self._prior(effects, hyper, means, counts), gradient.T
+        passed, by_mixing, by_hyper = passing(self.network, total, hyper, noise, z).gradient()
+        n = used.sum(1)
+        gradient -= n[:, None] * torch.cat([self.network.along_edges(by_mixing), by_hyper.flatten(1)], 1)
+        return value + self._prior(effects, hyper, means, counts) - n * passed, gradient.T
 
     def _choices(self, hyper: Tensor, slabs: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The variances that each trait may add, and their weights."""
@@ -154,7 +175,7 @@ class GivenSlabs(Enumerated, Conditional):
 
         Given the indicators, p is pinned to their count, and would barely move.
         """
-        _, means, matrix, used, slabs = data
+        _, means, typical, z, matrix, used, slabs = data
         theta, slabs, traits = theta.clone(), slabs.clone(), self.network.size
         total, hyper = self.unpack(theta)
         variances, matrix = _chosen(hyper, slabs), unmixed(self.network.inverse(total), matrix)
@@ -167,6 +188,7 @@ class GivenSlabs(Enumerated, Conditional):
             moves[..., 4].log(),
         )
         picks = draws.fork("slabs").uniform(slabs[0].numel()).view_as(slabs)
+        passed = self._chosen_for_strength(total, hyper, typical, z, used)
         for k in range(traits):
             # What the other traits leave known about this one's own effect: an estimate and its noise.
             own = precision[:, k, k]
@@ -175,7 +197,10 @@ class GivenSlabs(Enumerated, Conditional):
             for move in range(HYPER_MOVES):
                 trial = hyper[:, k] + steps[:, k, move]
                 trial_score, trial_chances = _one_trait(trial, means[:, k], self.wide, squares, noise, used)
-                accepted = tosses[:, k, move] < trial_score - score
+                moved = torch.cat([hyper[:, :k], trial[:, None], hyper[:, k + 1 :]], 1)
+                trial_passed = self._chosen_for_strength(total, moved, typical, z, used)
+                accepted = tosses[:, k, move] < trial_score - trial_passed - (score - passed)
+                passed = torch.where(accepted, trial_passed, passed)
                 hyper[:, k] = torch.where(accepted[:, None], trial, hyper[:, k])
                 score, chances = (
                     torch.where(accepted, trial_score, score),
@@ -214,6 +239,8 @@ class FlowPosterior(Posterior):
         data = [
             self.units / network.ratios(priors.unit) / (WIDER_EFFECTS if wide else 1),
             means,
+            estimates.typical_noise(),
+            estimates.z,
             estimates.matrix,
             estimates.used,
         ]

@@ -31,7 +31,7 @@ def wide_priors(beta: Tensor, noise: Tensor, mask: Tensor, earliest: int) -> Pri
     Priors that are fitted to a trait's estimates take what earlier traits cause for its own, and so bias the effects.
     That cannot happen to the `earliest` traits.
     """
-    used, n = mask[:, None].double(), mask.sum(1).clamp(min=1)[:, None]
+    used, n = mask[:, None].double(), mask.sum(1).clamp(min=1).double()[:, None]
     typical = ((noise.log() * used).sum(2) / n).exp()
     # The variance of the true effects, kept above what so many variants could tell from 0.
     least = typical * (2 / n).sqrt()

@@ -125,15 +125,13 @@ class Int2MR(Bayesian):
         noise_corr = self.noise_corr(block, job.shared)
         summary = self.infer(Int2Posterior(block, noise_corr, self._prior(block)), _terms, block, job)
         terms = {term: row_of(summary, place) for place, term in enumerate(TERMS)}
-        # Wald's test that the effect is 0 in both groups; χ²(2) has the tail exp(−x/2).
+        # Wald's test that the effect is 0 in both groups, against F(2, df), whose tail has a closed form.
         effects = summary.effects.detach()
         solved = torch.linalg.solve_ex(summary.covariance, effects[..., None])[0][..., 0]
         statistic = (effects * solved).sum(1)
         source = 0 if noise_corr is None else 1 if job.shared is None else 2
-        df = job.data.residual_df(block["n_snps"]) if self.inference == "laplace" else None
-        # Under Laplace inference it is F(2, df), as the terms' tests are t.
-        log_p = -statistic / 2 if df is None else -df / 2 * (statistic / df).log1p()
-        joint = {"joint_chi2": statistic, **p_columns(log_p, "joint_")}
+        df = job.data.residual_df(block["n_snps"]).double()
+        joint = {"joint_chi2": statistic, **p_columns(-df / 2 * (statistic / df).log1p(), "joint_")}
         terms["interaction"] |= joint | {"overlap": torch.full_like(summary.status, source)}
         details = {"effects": summary.effects, "covariance": summary.covariance}
         return Fit(terms, details | ({} if noise_corr is None else {"noise_corr": noise_corr}), chains=summary.chains)

@@ -244,9 +244,12 @@ class LOVA(Method):
         ]
         if (other := rows.get("alternative")) is not None:
             wording = "{:.0f} variants of mean F {:.3g} have the slope {:.3g}"
-            groups = (wording.format(each["n_valid"], each["mean_f_valid"], each["estimate"]) for each in (row, other))
+            groups = (
+                wording.format(each["n_valid"], each.get("mean_f_valid", math.nan), each["estimate"])
+                for each in (row, other)
+            )
             notes.append(f"{', and '.join(groups)}. These data cannot say which group is the valid one.")
-        if row["n_below_threshold"]:
+        if row.get("n_below_threshold"):
             advice = " If they were chosen in another study, set p_exposure=1." * (row["status"] == "weak_instruments")
             notes.append(
                 f"{row['n_below_threshold']:.0f} variants miss p_exposure, and are too weak to be used.{advice}"

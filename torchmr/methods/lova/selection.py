@@ -86,7 +86,7 @@ class Validity:
 
     def strong(self, slope: Tensor, *columns: Tensor) -> Tensor:
         """The counts of the variants that are not weak."""
-        _, _, _, b, _, count, least_f = columns[:INDEPENDENT]
+        _, _, _, b, _, least_f, count = columns[:INDEPENDENT]
         return count * (self.instruments(slope, *columns[:5]).square() > least_f * b) if self.overlapping else count
 
     def valid(self, slope: Tensor, *columns: Tensor) -> Tensor:

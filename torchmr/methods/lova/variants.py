@@ -84,7 +84,7 @@ class Variants:
 
     @property
     def columns(self) -> list[Tensor]:
-        """What the kernels in `selection` take: x/sy, y/sy, the spread, the counts, `least_f`, and any LD.
+        """What the kernels in `selection` take: x/sy, y/sy, the spread, `least_f`, the counts, and any LD.
 
         Without overlap, a variant's strength does not depend on the slope, and the weak ones' counts are 0.
         """
@@ -101,8 +101,8 @@ class Variants:
             self.x / self.sy,
             self.y / self.sy,
             *self.spread,
-            self.count if self.overlapping else self.count * self.strong,
             self.least_f,
+            self.count if self.overlapping else self.count * self.strong,
         ]
         return own if self.correlation is None else [*own, self.correlation]
 

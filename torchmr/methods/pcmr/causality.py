@@ -61,7 +61,7 @@ class Causality:
             if (mixture.random or "cluster" not in each) and (clusters > 1 or "other" not in each)
         ]
         theta, largest = fitted.theta.detach()[:, pairs], fitted.largest[pairs]
-        pinned, own, n = cluster == largest, theta.gather(0, largest[None]), self.sample.n[pairs]
+        pinned, own, n = cluster == largest, theta.gather(0, largest[None]), self.sample.n[pairs].double()
         # The variance of slopes about the held one, were that all that the clusters had.
         gap = (theta[:clusters] - held).square().mean(0) + 1 / n
         size = self.sample.x.detach().square().sum(1)[pairs] / n
@@ -96,7 +96,10 @@ class Causality:
         x, sx, sy = (values.detach() for values in (self.sample.x, self.sample.sx, self.sample.sy))
         least = (x.square() / (sy.square() + (estimate[:, None] * sx).square())).sum(1).rsqrt()
         sides = x.new_tensor([-1.0, 1.0])[:, None]
-        distances = (least[:, None, None] * x.new_tensor(DISTANCES)).expand(-1, 2, -1)
+        # A narrow piece about another cluster's slope could lie between two of the usual distances.
+        others = self.fitted.theta.detach()[: self.fitter.mixture.clusters].T - estimate[:, None]
+        farthest = (sides * others[:, None]).amax(2, keepdim=True).clamp(min=least[:, None, None] / 2)
+        distances = torch.cat([(least[:, None, None] * x.new_tensor(DISTANCES)).expand(-1, 2, -1), farthest], 2)
 
         def excess(distances: Tensor) -> Tensor:
             """Above 0 where the test rejects. A refit that fails rejects nothing."""
@@ -124,9 +127,9 @@ class Causality:
                 outer, above = torch.where(inside, outer, middle), torch.where(inside, above, found)
         reach = middle.masked_fill(~rejected.any(2, keepdim=True), math.inf)
         reach = torch.where(towards & (at_zero <= Z_95**2)[:, None, None], torch.maximum(reach, away), reach)
-        others = (rejected[..., :-1] & ~rejected[..., 1:] & (distances[..., 1:] > reach)).sum((1, 2))
+        pieces = (rejected[..., :-1] & ~rejected[..., 1:] & (distances[..., 1:] > reach)).sum((1, 2))
         low, high = (estimate[:, None] + (sides * reach)[..., 0]).unbind(1)
-        return Interval(low, high, 1.0 + others.double())
+        return Interval(low, high, 1.0 + pieces.double())
 
 
 def _score(fit: Fitted, shares: Tensor, n: Tensor) -> Tensor:

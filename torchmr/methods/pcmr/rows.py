@@ -151,7 +151,7 @@ def describe(terms: Mapping[str, Row]) -> list[str]:
     if len(parts) > 1 and row["preferred"] in terms:
         reason = "neither the estimate nor" if row["preferred"] == "single" else "the estimate or"
         notes.append(f"the '{row['preferred']}' row applies: a second cluster changes {reason} its verdict.")
-    if row["n_intervals"] > 1:
+    if row.get("n_intervals", 1) > 1:
         notes.append(
             "the causality test also accepts some slopes outside the 'causal' interval, as if another cluster led."
         )

@@ -153,7 +153,10 @@ class TwoStage(Method):
         if self.interaction:
             return terms, {}, varying.sum(-1)
         joint = scaled_inverse(gg, sizes[..., variants])[0] @ gx if self.instrument == "score" else first
-        return terms, {"first_stage": joint[..., 0], "genotype_covariance": gg / df[..., None, None]}, varying.sum(-1)
+        details = {"first_stage": joint[..., 0], "genotype_covariance": gg / df[..., None, None]}
+        if self.instrument == "score":
+            details["score_weights"] = score[:, 0].expand_as(joint[..., 0])
+        return terms, details, varying.sum(-1)
 
     @staticmethod
     def describe(rows: Mapping[Any, Row]) -> list[str]:
