@@ -7,12 +7,13 @@ from validation.cells import Cell, Size
 from validation.studies import STUDIES
 
 SHARES = {
-    "pcmr-causality": 0.1,
+    "pcmr-causality": 0.04,
     "pcmr-pleiotropy": 0.02,
     "lova": 0.02,
     "int2mr": 0.05,
     "flowmr-real": 0.05,
     "sensitivity": 0.1,
+    "beyond-pairs": 0.05,
 }
 
 

@@ -85,3 +85,14 @@ def test_gprofilers_reason_for_refusing_a_query_is_passed_on(clustered, monkeypa
     monkeypatch.setattr(urllib.request, "urlopen", refuse)
     with pytest.raises(ConnectionError, match=r"400.*Unknown source: GO:XX"):
         mr.enrich(clustered, gprofiler="http://gprofiler.invalid")
+
+
+def test_case_counts_show_steiger_that_a_trait_is_a_disease():
+    frame = pd.DataFrame({"beta.exposure": [0.108] * 20, "se.exposure": 0.0347, "ncase.exposure": 2000})
+    frame = frame.assign(**{"ncontrol.exposure": 198_000, "beta.outcome": 0.016, "se.outcome": 0.00345})
+    frame = frame.assign(**{"samplesize.exposure": 200_000, "samplesize.outcome": 200_000})
+    frame = frame.assign(**{"eaf.exposure": 0.3, "eaf.outcome": 0.3})
+    stated = mr.diagnostics.steiger(frame.assign(**{"units.exposure": "log odds"}))
+    pd.testing.assert_frame_equal(mr.diagnostics.steiger(frame), stated)
+    linear = frame.assign(**{"beta.exposure": 0.00107, "se.exposure": 0.00034})
+    assert mr.Pairs.from_frame(linear).labels.get("exposure_scale") is None

@@ -298,7 +298,7 @@ def test_prepare_then_fit(run, panel, tmp_path):
     assert (table.status == "ok").all()
     assert table.attrs["settings"]["pcmr"]["background"]
     close(mr.fit(pd.read_csv(out), "ivw").estimate[0], -0.0940537, rtol=1e-6)
-    with_ld = mr.Pairs.from_frame(pd.read_csv(out)).with_ld(pd.read_csv(matrix, index_col="snp"), panel_size=189)
+    with_ld = mr.Pairs.from_frame(pd.read_csv(out)).with_ld(pd.read_csv(matrix, index_col="snp"), panel_size=378)
     close(table.se[0], mr.IVW()(with_ld).se)
     assert "egger" in run("fit", out, "--ld-matrix", matrix)[1]
     assert run("prepare", *files, "--out", out)[0] == 1

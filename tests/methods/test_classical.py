@@ -307,7 +307,10 @@ def test_multivariable(method, model):
                 pvalue = 2 * stats.t.sf(t, result.n_snps.item() - len(traits.names) + (method == "mvmr_ivw"))
             close(result["causal", name, "outcome"].pvalue, pvalue, rtol=1e-6, atol=1e-15)
             matches(result["causal", name, "outcome"], own, own)
-        matches(result, values, set(values) & {"q", "intercept", "intercept_se", "intercept_pval"})
+        matches(result, values, set(values) & {"q", "intercept", "intercept_se"})
+        if "intercept" in values:
+            t = abs(values["intercept"] / values["intercept_se"])
+            close(result.intercept_pvalue, 2 * stats.t.sf(t, result.n_snps.item() - len(traits.names)), rtol=1e-6)
 
 
 def test_collinear_exposures_are_a_status():

@@ -259,3 +259,22 @@ def test_the_pyro_models_take_vectorised_particles(method):
         draws = Predictive(model, guide=guide, num_samples=5, parallel=True)()
     assert draws
     assert all(len(values) == 5 and values.isfinite().all() for values in draws.values())
+
+
+@pytest.mark.parametrize("model", [mr.MultivariableIVW(), mr.MultivariableEgger()])
+def test_many_variants_just_above_a_conditional_f_of_ten_do_not_invent_an_effect(model):
+    random = np.random.default_rng(0)
+    first = random.normal(0, 0.06, (300, 300))
+    truth = np.stack([first, 0.9 * first + random.normal(0, 0.025, first.shape), 0.5 * first], -1)
+    result = model(mr.Traits(random.normal(truth, 0.005), 0.005, ["a", "b", "y"]))["causal", "b", "y"]
+    assert (result.conditional_f > 10).double().mean() > 0.9
+    assert (result.pvalue < 0.05).double().mean() > 0.15
+    assert ((result.pvalue < 0.05) & (result.status == 0)).double().mean() < 0.05
+
+
+def test_arrays_take_a_panel_size_and_a_labelled_matrix_needs_names():
+    x, y, ld = np.array([0.1, 0.12]), np.array([0.03, 0.04]), np.array([[1, 0.5], [0.5, 1]])
+    plain, small = (mr.IVW()(mr.Pairs(x, 0.01, y, 0.01, ld=ld, panel_size=people)) for people in (None, 50))
+    assert small.se > plain.se
+    with pytest.raises(ValueError, match="snp="):
+        mr.Pairs(x, 0.01, y, 0.01, ld=pd.DataFrame(ld, index=["b", "a"], columns=["b", "a"]))

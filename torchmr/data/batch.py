@@ -45,7 +45,9 @@ class Batch:
         by_name = isinstance(matrix, pd.DataFrame) and not pd.api.types.is_numeric_dtype(matrix.columns)
         if isinstance(matrix, pd.DataFrame) and "panel_size" in matrix.attrs:
             given.setdefault("panel_size", matrix.attrs["panel_size"])
-        if by_name and inputs.get("snp") is not None:
+        if by_name and inputs.get("snp") is None:
+            raise ValueError("To match the LD matrix by its labels, give the variants' names as snp=.")
+        if by_name:
             del given["ld"]
         for name, column in self.COLUMNS.items():
             if column.role in ("effect", "error") and name not in given:

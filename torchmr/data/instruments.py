@@ -88,8 +88,22 @@ class Instruments:
                 stating = np.flatnonzero((codes >= 0) & (self._pair >= 0))[::-1]
                 merged, words = pd.factorize(words.map(canonical))
                 per_pair[self._pair[stating]] = merged[codes[stating]]
+            if (logistic := (per_pair < 0) & self._has_logistic_errors(trait)).any():
+                words = words if "log_odds" in words else words.append(pd.Index(["log_odds"]))
+                per_pair[logistic] = words.get_loc("log_odds")
             scales[trait] = Labels(per_pair, words)
         return scales
+
+    def _has_logistic_errors(self, trait: str) -> np.ndarray:
+        """The pairs with cases and controls, most of whose errors are too large for a linear model of them."""
+        pairs, names = len(self.rows.sizes), [f"{kind}_{trait}" for kind in ("ncase", "ncontrol", "se")]
+        if all(name in self.table for name in names):
+            with suppress(TableError):
+                cases, controls, se = (self.table.numbers(name)[self._pair >= 0] for name in names)
+                # A logistic variance times this effective size is 1/(2·maf·(1 − maf)), so at least 2.
+                large = se**2 * cases * controls > 1.5 * (cases + controls)
+                return np.bincount(self._pair[self._pair >= 0], 2.0 * large - 1, pairs) > 0
+        return np.zeros(pairs, dtype=bool)
 
     def _annotations(self) -> dict[str, np.ndarray]:
         table, numbers = self.table, {}

@@ -101,7 +101,7 @@ class Pairs(Batch):
         inputs |= {"exposure": exposure, "outcome": outcome, "snp": snp, "selection": selection}
         inputs |= {"chrom": chrom, "pos": pos, "effect_allele": effect_allele, "other_allele": other_allele}
         inputs |= {"prevalence_exposure": prevalence_exposure, "prevalence_outcome": prevalence_outcome}
-        self._store(inputs | {"panel_size": panel_size})
+        self._store(inputs := inputs | {"panel_size": panel_size})
         # Tensors may be a network's output, and are never read back from their device for this.
         from_arrays = not any(isinstance(inputs[name], Tensor) for name in self._columns)
         if from_arrays and outcome_scale is None and self.batch_shape.numel() and is_concrete(self.beta_outcome):

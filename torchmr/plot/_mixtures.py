@@ -13,7 +13,7 @@ from torchmr.plot.view import Pair, Source, View
 
 def clusters(result: Source, *, pair: Pair = None, ax: Axes | None = None) -> Axes:
     """PCMR's variants by their likeliest cluster. A band holds 95% of the slopes within its cluster."""
-    view = View.of(result, pair)
+    view = View.of(result, pair).used_by("clusters")
     rows, memberships = view.rows("clusters"), view.per_variant("clusters").filter(like="membership_").dropna(axis=1)
     intercept = rows["intercept"].iloc[0]  # which is for the alleles as they were given
     x, y, sx, sy = view.oriented(turn=intercept == 0)

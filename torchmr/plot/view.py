@@ -1,7 +1,7 @@
 """One pair's rows, variants and per-variant output as tables, from whatever holds them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -97,6 +97,14 @@ class View:
         if rows[self.shows(labels[-1]).answer].isna().all():
             raise ValueError(f"{labels[-1]} has no estimate to draw: its status is {rows['status'].iloc[0]}.")
         return rows.set_index("term", drop=False)
+
+    def used_by(self, picture: Any) -> "View":
+        """With only the variants that a picture's method used, which for correlated ones may be a subset."""
+        own, instruments = self.per_variant(picture), self.pairs()
+        if len(own) == len(instruments):
+            return self
+        names = instruments.get("snp", instruments.index)
+        return replace(self, instruments=instruments[names.isin(own["snp"])].reset_index(drop=True))
 
     def per_variant(self, picture: Any) -> pd.DataFrame:
         label = self.rows(picture)["method"].iloc[0]

@@ -34,6 +34,10 @@ class Posterior(ABC):
     def parameters(self, theta: Tensor, rows: Tensor) -> Columns:
         """Draws [pair, chain, draw, param] of the pairs `rows`, by name and in the input's units."""
 
+    def widening(self) -> Tensor | float:
+        """The factor by which the curvature at the mode understates the effects' covariance."""
+        return 1.0
+
     def mode(self, plan: Plan) -> tuple[Problems, Solution]:
         return self.problems, solve(self.problems, "newton", plan)
 
@@ -66,7 +70,7 @@ def laplace(posterior: Posterior, quantities: Quantities, df: Tensor, plan: Plan
     problems, solution, covariance = _approximate(posterior, plan)
     units, size = posterior.units, posterior.units.shape[1]
     effects = attach_gradient(problems, solution, plan)[:size].T * units
-    covariance = covariance[:, :size, :size] * (units[:, :, None] * units[:, None]).detach()
+    covariance = covariance[:, :size, :size] * (units[:, :, None] * units[:, None]).detach() * posterior.widening()
     columns = from_normal(quantities, effects, covariance, df)
     columns |= {name: torch.full_like(columns["se"], math.nan) for name in DIAGNOSTICS}
     failed = ~solution.converged

@@ -125,7 +125,9 @@ class Enumerated(Differenced):
         return value - self._chosen_for_strength(total, hyper, noise, z, used)
 
     def _chosen_for_strength(self, total: Tensor, hyper: Tensor, noise: Tensor, z: Tensor, used: Tensor) -> Tensor:
-        """The log chance that all the variants pass the threshold."""
+        """The log chance that all the variants pass the threshold. The authors' model has none."""
+        if not self.wide:
+            return torch.zeros_like(z)
         return used.sum(1) * passing(self.network, total, hyper, noise, z).log_chance()
 
     def gradient(self, theta: Vector, *data: Tensor) -> tuple[Value, Vector]:
@@ -144,10 +146,11 @@ class Enumerated(Differenced):
         by_log = by_variance.sum(3) * variances + (relative.log() / WIDE_SD**2 if self.wide else 2 * relative - 3)
         by_odds = expected[..., 1:] + 2 - share * (expected.sum(2, keepdim=True) + 2 / means[..., 2:])
         gradient = torch.cat([by_total, torch.cat([by_log, by_odds], 2).flatten(1)], 1)
-        passed, by_mixing, by_hyper = passing(self.network, total, hyper, noise, z).gradient()
-        n = used.sum(1)
-        gradient -= n[:, None] * torch.cat([self.network.along_edges(by_mixing), by_hyper.flatten(1)], 1)
-        return value + self._prior(effects, hyper, means, counts) - n * passed, gradient.T
+        if self.wide:
+            passed, by_mixing, by_hyper = passing(self.network, total, hyper, noise, z).gradient()
+            n, by_passing = used.sum(1), torch.cat([self.network.along_edges(by_mixing), by_hyper.flatten(1)], 1)
+            value, gradient = value - n * passed, gradient - n[:, None] * by_passing
+        return value + self._prior(effects, hyper, means, counts), gradient.T
 
     def _choices(self, hyper: Tensor, slabs: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The variances that each trait may add, and their weights."""
@@ -247,6 +250,11 @@ class FlowPosterior(Posterior):
         if draws is not None:
             data.append(torch.zeros_like(estimates.matrix[:, :-1, -1]))
         self.problems = Problems.unbounded(self.objective, data, start)
+
+    def widening(self) -> Tensor | float:
+        """With few variants, the mode's spike and slab fit their chance pattern, and so take degrees of freedom."""
+        n = self.estimates.used.sum(1)[:, None, None]
+        return (n / (n - self.network.size - 3).clamp(min=2)).square() if self.objective.wide else 1.0
 
     def mode(self, plan: Plan) -> tuple[Problems, Solution]:
         if self.draws is None or not isinstance(self.objective, GivenSlabs) or not len(self.units):

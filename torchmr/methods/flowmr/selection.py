@@ -2,7 +2,7 @@
 
 Among variants with a large adult effect, the adult's own part and the part inherited from childhood tend to share a
 sign, which passes for a larger effect of the child. So the likelihood is that of variants whose strongest exposure
-z-score passes a threshold. The rule that chose them is unknown, but hardly matters above all but the weakest.
+z-score passes a threshold. The rule that chose them is unknown, but matters little among the stronger ones.
 """
 
 import math
@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
-WEAKEST_SHARE = 0.1
-LEAST_Z = 2.0  # variants that reach below this were not chosen for their strength
+WEAKEST_SHARE = 0.3
+LEAST_Z, STRAYS = 2.0, 0.1  # if more than this share are below that z, the variants were not chosen for strength
 MOST_Z = 5.45  # genome-wide significance, which no usual rule exceeds
 NO_THRESHOLD = 1e-12
 
@@ -21,9 +21,9 @@ NO_THRESHOLD = 1e-12
 def threshold(beta: Tensor, se: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """Each pair's threshold, and the variants that reach it. The estimates are [pair, exposure, snp]."""
     strongest = (beta / se).abs().amax(1).masked_fill(~mask, math.inf)
-    weakest = (mask.sum(1, keepdim=True) * WEAKEST_SHARE).long()
-    z = strongest.sort(1).values.gather(1, weakest).clamp(max=MOST_Z)
-    chosen = z >= LEAST_Z
+    n = mask.sum(1, keepdim=True).double()
+    z = strongest.sort(1).values.gather(1, (n * WEAKEST_SHARE).long()).clamp(max=MOST_Z)
+    chosen = (strongest < LEAST_Z).sum(1, keepdim=True) <= STRAYS * n
     return torch.where(chosen, z, NO_THRESHOLD)[:, 0], mask & ((strongest >= z) | ~chosen)
 
 

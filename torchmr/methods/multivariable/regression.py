@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 import torch
+from torch import Tensor
 
 from torchmr.data.batch import Batch
 from torchmr.data.block import Block
@@ -20,6 +21,7 @@ from torchmr.engine.terms import blank, p_columns, t_term
 from torchmr.inference.tails import chi2_log_p, t_log_p
 
 COLLINEAR = 1e-10
+MOST_BIAS, MOST_SHARE_OF_ESTIMATE = 0.5, 0.1  # in standard errors, and of the estimate
 
 
 class MultivariableIVW(Method):
@@ -80,6 +82,12 @@ class MultivariableIVW(Method):
         strength = conditional_f(beta[:, :-1], se[:, :-1], used, noise_corr)
         # One exposure that is measured badly biases the others' effects too.
         weak, terms = flag(Status.WEAK_INSTRUMENTS, (strength < LEAST_F).any(1), status), {}
+        with torch.no_grad():
+            relative = se[:, :-1] * (used / se[:, -1])[:, None]
+            bias = _dilution(relative, noise_corr, inverse / sizes[:, None] / sizes[..., None], slopes)
+        # Many variants make the errors small but leave the bias, which matters if it could change what is concluded.
+        swayed = (bias.abs() > MOST_BIAS * errors) & (bias.abs() > MOST_SHARE_OF_ESTIMATE * slopes.abs())
+        weak = flag(Status.WEAK_INSTRUMENTS, swayed[:, : len(exposures)].any(1), weak)
         for k, exposure in enumerate(exposures):
             columns = t_term(slopes[:, k], errors[:, k], reference) | {"conditional_f": strength[:, k]} | shared
             terms["causal", exposure, outcome] = blank(columns, status != 0) | {"status": weak}
@@ -91,12 +99,20 @@ class MultivariableIVW(Method):
         notes = [f"Q = {number(row['q'])}, p = {probability(row, 'q_')}; {describe_strength(rows)}"]
         if row["status"] == Status.WEAK_INSTRUMENTS.label:
             notes.append(
-                f"with a conditional F under {LEAST_F}, these estimates can be biased either way. Use flowmr, which "
-                "allows for the errors in the exposures' effects, or fit fewer exposures."
+                "the instruments are too weak to tell the exposures apart, so these can be biased either way. Use "
+                "flowmr, which allows for the errors in the exposures' effects, or fit fewer exposures."
             )
         if row.get("intercept_se", 0) > 0:
             notes.append(f"intercept {number(row['intercept'], 3)}, p = {probability(row, 'intercept_')}.")
         return notes
+
+
+def _dilution(relative: Tensor, noise_corr: Tensor | None, inverse: Tensor, slopes: Tensor) -> Tensor:
+    """The slopes' bias from the exposures' errors, which are [pair, exposure, snp] `relative` to the outcome's."""
+    size = relative.shape[1]
+    noise = relative @ relative.mT
+    noise = noise * (torch.eye(size, dtype=noise.dtype, device=noise.device) if noise_corr is None else noise_corr)
+    return -(inverse[..., :size] @ noise @ slopes[:, :size, None])[..., 0]
 
 
 class MultivariableEgger(MultivariableIVW):
