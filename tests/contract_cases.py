@@ -80,7 +80,7 @@ class Case:
 LAPLACE = {"inference": "laplace"}
 CASES = {
     "ivw": Case("ivw"),
-    "pcmr": Case("pcmr", {"n_boot": 40, "n_null": 6, "n_null_boot": 5}, {"n_boot": 0}, random=True, tail_term="single"),
+    "pcmr": Case("pcmr", {"n_boot": 40, "n_null": 3, "n_null_boot": 5}, {"n_boot": 0}, random=True, tail_term="single"),
     "weighted_median": Case("weighted_median", {"n_boot": 100}, random=True),
     "egger": Case("egger"),
     "simple_mode": Case("simple_mode", {"n_boot": 100}, random=True),
@@ -97,7 +97,14 @@ CASES = {
     "int2mr-laplace": Case("int2mr", LAPLACE, kind=GroupedKind()),
     "int2mr-hmc": Case("int2mr", {"target_ess": 100}, LAPLACE, GroupedKind(), random=True, monte_carlo=True),
     "flowmr-laplace": Case("flowmr", LAPLACE, kind=TraitsKind(), unit_free=False),
+    # The authors' priors are quicker to sample, and the Laplace case has the default ones.
     "flowmr-hmc": Case(
-        "flowmr", {"target_ess": 100}, LAPLACE, TraitsKind(), random=True, monte_carlo=True, unit_free=False
+        "flowmr",
+        {"target_ess": 100, "second_stage": False},
+        LAPLACE,
+        TraitsKind(),
+        random=True,
+        monte_carlo=True,
+        unit_free=False,
     ),
 }

@@ -37,7 +37,7 @@ def test_egger():
         close(mr.Egger()(classic(dataset)).i2_gx, *values.values(), rtol=1e-8)
     ld = pd.read_csv(shared("classic/calcium_glucose_ld.csv"), index_col=0)
     (values,) = expected("egger_correlated").values()
-    matches(mr.Egger()(mr.Pairs(*effects(classic("calcium_glucose")), ld=ld)), values, values)
+    matches(mr.Egger()(mr.Pairs(*effects(classic("calcium_glucose")), ld=ld.to_numpy())), values, values)
 
 
 def test_egger_leaves_out_a_variant_that_has_no_exposure_raising_allele():

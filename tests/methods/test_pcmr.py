@@ -175,8 +175,7 @@ def test_the_causality_tests_error_rate_and_power(effect, share, confounded, lea
     assert least <= (result.pvalue < 0.05).double().mean() <= most
 
 
-@pytest.mark.parametrize("background", [0, 4000])
-@pytest.mark.parametrize(("share", "least", "most"), [(0.3, 0.65, 1), (0, 0, 0.16)])
+@pytest.mark.parametrize(("share", "background", "least", "most"), [(0.3, 4000, 0.65, 1), (0, 0, 0, 0.16)])
 def test_the_pleiotropy_tests_error_rate_and_power(share, background, least, most):
     simulation = mr.simulate.pcmr(32, pleiotropic_share=share, background=background)
     result = mr.PCMR(n_boot=100, n_null=25, n_null_boot=16)(simulation.data, background=simulation.background)

@@ -45,10 +45,10 @@ class Batch:
         by_name = isinstance(matrix, pd.DataFrame) and not pd.api.types.is_numeric_dtype(matrix.columns)
         if isinstance(matrix, pd.DataFrame) and "panel_size" in matrix.attrs:
             given.setdefault("panel_size", matrix.attrs["panel_size"])
-        if by_name and inputs.get("snp") is None:
-            raise ValueError("To match the LD matrix by its labels, give the variants' names as snp=.")
-        if by_name:
+        if by_name and inputs.get("snp") is not None:
             del given["ld"]
+        elif by_name and not any(isinstance(value, pd.Series) for value in given.values()):  # whose index is checked
+            raise ValueError("To match the LD matrix by its labels, give the variants' names as snp=.")
         for name, column in self.COLUMNS.items():
             if column.role in ("effect", "error") and name not in given:
                 raise ValueError(f"{name} is required.")
