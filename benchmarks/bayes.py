@@ -56,6 +56,7 @@ def int2mr(device: torch.device) -> Iterator[Line]:
 @workload("cpu")
 def flowmr(device: torch.device) -> Iterator[Line]:
     mr.FlowMR(target_ess=50)(bmi())
+    yield rate("FLOW-MR, bmi_t2d, the authors' priors", mr.FlowMR(second_stage=False), bmi(), 600, 5, 98 / 106)
     yield rate("FLOW-MR, bmi_t2d", mr.FlowMR(), bmi(), 600, 5, 98 / 106)
     yield rate("FLOW-MR, lipids_cad", mr.FlowMR(), lipids(), 30, 1, 172 / 1248)
     yield rate("FLOW-MR, 12 simulated traits", mr.FlowMR(), mr.simulate.flowmr(traits=12, variants=300).data, None)
@@ -65,8 +66,8 @@ def flowmr(device: torch.device) -> Iterator[Line]:
 def peers_nuts(device: torch.device) -> Iterator[Line]:
     for label, model, data in (
         ("the int2MR example", mr.Int2MR("laplace"), example()),
-        ("bmi_t2d", mr.FlowMR("laplace"), bmi()),
-        ("lipids_cad", mr.FlowMR("laplace"), lipids()),
+        ("bmi_t2d", mr.FlowMR("laplace", second_stage=False), bmi()),
+        ("lipids_cad", mr.FlowMR("laplace", second_stage=False), lipids()),
     ):
         yield Line(f"Stock Pyro NUTS, {label}", nuts.pyro_rate(model, data), "ESS/s")
         yield Line(f"NumPyro NUTS, {label}, compiling not counted", nuts.numpyro_rate(model, data), "ESS/s")
