@@ -80,7 +80,7 @@ class Case:
 LAPLACE = {"inference": "laplace"}
 CASES = {
     "ivw": Case("ivw"),
-    "pcmr": Case("pcmr", {"n_boot": 40, "n_null": 3, "n_null_boot": 5}, {"n_boot": 0}, random=True, tail_term="single"),
+    "pcmr": Case("pcmr", {"n_boot": 40, "n_null": 5, "n_null_boot": 5}, {"n_boot": 0}, random=True, tail_term="single"),
     "weighted_median": Case("weighted_median", {"n_boot": 100}, random=True),
     "egger": Case("egger"),
     "simple_mode": Case("simple_mode", {"n_boot": 100}, random=True),

@@ -35,7 +35,7 @@ def test_heterogeneity_and_strength_match_the_r_packages():
 @pytest.mark.parametrize(("method", "option"), [("ivw_correlated_fe", "fixed"), ("ivw_correlated_mre", "random")])
 def test_correlated_variants_match_the_r_package(method, option):
     ld = pd.read_csv(shared("classic/calcium_glucose_ld.csv"), index_col=0)
-    result = mr.IVW(option)(mr.Pairs(*effects(classic("calcium_glucose")), ld=ld))
+    result = mr.IVW(option)(mr.Pairs(*effects(classic("calcium_glucose")), ld=ld.to_numpy()))
     (values,) = expected(method).values()
     for column, quantity in (("estimate", "beta"), ("se", "se"), ("pvalue", "pval")):
         close(getattr(result, column), values[quantity], rtol=1e-8)
