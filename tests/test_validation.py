@@ -8,7 +8,6 @@ from validation.studies import STUDIES
 
 SHARES = {
     "pcmr-causality": 0.04,
-    "pcmr-pleiotropy": 0.02,
     "lova": 0.02,
     "int2mr": 0.05,
     "flowmr-real": 0.05,
