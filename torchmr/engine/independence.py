@@ -20,8 +20,7 @@ def independent_subset(data: Batch) -> tuple[Batch, Tensor]:
     """The data with only the variants that no stronger one is in LD with, and how many each pair lost."""
     width = data.lengths["snp"]
     linked = torch.zeros(data.batch_shape.numel(), width, dtype=torch.bool, device=data.device)
-    for raw in data.blocks(BLOCK, 1, True):
-        raw.columns.pop("panel_size", None)
+    for raw in data.without_columns("panel_size").blocks(BLOCK, 1, True):
         block = raw.clean(data.device).flatten()
         z = (block.stacked("beta") / block.stacked("se")).abs()
         strength = z[:, : -1 if "beta" in block else 1].amax(1).masked_fill(~block["mask"], -1)
