@@ -99,6 +99,8 @@ WRITERS = {
         "N=n P-value=p Freq.A1.1000G.EUR=eaf", "linear"),
     "gscan": Writer("GSCAN 2019", "CHROM=chrom POS=pos RSID=rsid REF=oa ALT=ea AF=eaf STAT PVALUE=p BETA=beta SE=se "
         "N=n EFFECTIVE_N Number_of_Studies=9 ANNO=Intergenic ANNOFULL=Intergenic"),
+    "bbj": Writer("Biobank Japan", "SNP=rsid CHR=chrom POS=pos REF=oa ALT=ea Frq=eaf Rsq BETA=beta SE=se P=p "
+        "LOG10P=mlogp N=n", "linear"),
     "mibiogen": Writer("MiBioGen", "bac=genus.Blautia chr=chrom bp=pos rsID=rsid ref.allele=oa eff.allele=ea beta=beta "
         "SE=se Z.weightedSumZ=z P.weightedSumZ=p N=n Ncohorts=9", lacks="eaf"),
     "mvp_linear": Writer("MVP", f"{MVP} beta=beta sebeta=se pval=p r2 q_pval i2 direction=NA"),

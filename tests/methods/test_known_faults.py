@@ -278,3 +278,24 @@ def test_arrays_take_a_panel_size_and_a_labelled_matrix_needs_names():
     assert small.se > plain.se
     with pytest.raises(ValueError, match="snp="):
         mr.Pairs(x, 0.01, y, 0.01, ld=pd.DataFrame(ld, index=["b", "a"], columns=["b", "a"]))
+
+
+def test_places_in_variant_names_show_close_variants():
+    table = pd.DataFrame({"beta_exposure": [0.13, 0.11, 0.09], "beta_outcome": [0.04, 0.05, 0.03]})
+    table = table.assign(se_exposure=0.01, se_outcome=0.01)
+    for names, status in {
+        ("4:9000000:A:G", "4:9020000:C:T", "4:9040000:A:C"): "correlated_variants",
+        ("chr4_9000000_A_G_b38", "chr4_9020000_C_T_b38", "rs1"): "correlated_variants",
+        ("4:9000000:A:G", "5:9020000:C:T", "6:9040000:A:C"): "ok",
+    }.items():
+        assert mr.fit(table.assign(snp=names), "ivw")["status"].tolist() == [status]
+
+
+@pytest.mark.parametrize(("z", "status"), [(8, mr.Status.WEAK_INSTRUMENTS), (40, mr.Status.OK)])
+def test_correlated_variants_that_are_weak_together_get_a_status(z, status):
+    rng, places = np.random.default_rng(0), np.arange(30)
+    ld = 0.9 ** np.abs(places[:, None] - places)
+    x, y = (slope * z * ld[15] + rng.multivariate_normal(0 * places, ld, 200) for slope in (1, 0.8))
+    result = mr.IVW()(mr.Pairs(x / 100, 0.01, y / 100, 0.01, ld=ld))
+    assert (result.status == status).double().mean() > 0.9
+    assert result.mean_f.mean().item() == pytest.approx(1 + z**2 / 30, rel=0.05)

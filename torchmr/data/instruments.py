@@ -1,6 +1,7 @@
 """From the rows of an instrument table to pairs: which rows belong together, and which are left out."""
 
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from torchmr.data.repeats import repeats
 from torchmr.data.table import FALSE, MISSING, Table, TableError, canonical
 
 SUMMARY_ROWS = ("total", "grand total", "sum", "mean", "average", "all")
+SPELLED_PLACE = r"^(?:chr)?(?P<chrom>\d\d?|X)[:_](?P<pos>\d+)(?:[:_]|$)"
 MARKED = "marked as dropped"
 # The reason on a row that holds no variant, and only says that its pair exists.
 NO_VARIANTS = "the pair has no variants"
@@ -113,6 +115,8 @@ class Instruments:
             if found := table.first_of([name, *spellings]):
                 with suppress(TableError):
                     numbers[name] = table.numbers(found, whole=name == "pos")
+        if "pos" not in numbers and self._spelled_places is not None:
+            numbers["pos"] = self._spelled_places["pos"].to_numpy(float, na_value=np.nan)
         for name in ("n_exposure", "n_outcome", "rho"):
             if name in table and name not in numbers:
                 numbers[name] = table.numbers(name)
@@ -124,7 +128,20 @@ class Instruments:
             if found := self.table.first_of([name, *LABELS[name].spellings]):
                 with suppress(TableError):
                     texts[name] = self.table.codes(found)
+        if "chrom" not in texts and self._spelled_places is not None:
+            texts["chrom"] = pd.factorize(self._spelled_places["chrom"])
         return texts
+
+    @cached_property
+    def _spelled_places(self) -> pd.DataFrame | None:
+        """Each row's place, if its variants have names such as 1:1000000:A:G."""
+        if "snp" not in self.table:
+            return None
+        codes, names = self.table.codes("snp")
+        if not names[:100].str.contains(r"\d[:_]\d|^(?:chr)?X[:_]").any():
+            return None
+        places = pd.Series(names).str.extract(SPELLED_PLACE)
+        return places.reindex(codes) if places["pos"].notna().any() else None
 
     def tidy(self) -> pd.DataFrame:
         """Every pair's rows under the standard names, each with its `pair` and any reason that it is `dropped`."""

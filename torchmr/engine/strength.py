@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmr.data.block import dot
+from torchmr.data.block import Block, dot
+from torchmr.data.status import Status, flag
 from torchmr.data.summary import Row, number
+from torchmr.engine.ld import ld_factor, whiten
 
 REWEIGHTINGS = 10
 LEAST_F = 10  # the usual bound on weak instruments
@@ -40,6 +42,22 @@ def conditional_f(beta: Tensor, se: Tensor, mask: Tensor, noise_corr: Tensor | N
 def describe_strength(rows: Mapping[Any, Row]) -> str:
     strengths = {row["exposure"]: row["conditional_f"] for row in rows.values()}
     return f"conditional F: {', '.join(f'{trait} {number(value, 3)}' for trait, value in strengths.items())}."
+
+
+def mean_f(block: Block) -> Tensor:
+    """Of a clean block. With LD it is the variants' joint F, to which copies of one signal add nothing."""
+    z, used = block["beta_exposure"] / block["se_exposure"], block["used_outcome"]
+    if "ld" not in block:
+        return dot(z.square(), used) / block["n_snps"].clamp(min=1)
+    (z,) = whiten(ld_factor(block["ld"], block["used_exposure"] * used)[0], z * used)
+    return z.square().sum(-1) / block["n_snps"].clamp(min=1)
+
+
+def flag_diluted(f: Tensor, estimate: Tensor, se: Tensor, status: Tensor) -> Tensor:
+    """Correlated variants can each be strong and yet be weak together. A slope is diluted by about 1/F of itself."""
+    return flag(
+        Status.WEAK_INSTRUMENTS, (f < LEAST_F) & (estimate.abs() > se * (f - 1)) & (estimate.abs() > 2 * se), status
+    )
 
 
 @torch.no_grad()

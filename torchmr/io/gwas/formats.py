@@ -187,6 +187,13 @@ FORMATS = (
         "The README of GSCAN's release for Liu et al. 2019",
     ),
     Format(
+        "Biobank Japan",
+        "snp chr pos ref alt frq rsq",  # of its releases up to 2018; the later ones are SAIGE's and BOLT-LMM's
+        f"{ALT} eaf=frq",
+        "Second-hand: public analyses of its JENGER files, which take ALT",
+        "linear",
+    ),
+    Format(
         "MiBioGen",
         "ref_allele eff_allele p_weightedsumz",
         "other_allele=ref_allele z=z_weightedsumz p=p_weightedsumz trait=bac",

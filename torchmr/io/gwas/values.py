@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -38,8 +39,14 @@ def z_of_p(neg_log10_p: np.ndarray) -> np.ndarray:
 
 def chromosomes(names: pd.Series) -> pd.Series:
     codes, found = pd.factorize(names)
-    plain = [str(name).upper().removeprefix("CHR").removesuffix(".0").lstrip("0") for name in found.tolist()]
-    return pd.Series(pd.array([*(CHROMOSOMES.get(name, name) for name in plain), None], dtype="string").take(codes))
+    return pd.Series(pd.array([*map(_chromosome, found.tolist()), None], dtype="string").take(codes))
+
+
+def _chromosome(written: object) -> str:
+    name = str(written).upper().removeprefix("CHR")
+    with suppress(ValueError):  # a spreadsheet writes 1 as 1.0 or 1.00E+00
+        name = f"{float(name):g}".lstrip("0")
+    return CHROMOSOMES.get(name, name)
 
 
 def place_keys(chrom: pd.Series, pos: pd.Series) -> np.ndarray:

@@ -10,7 +10,7 @@ from torchmr.data.summary import Row, number, probability
 from torchmr.engine.fitter import Fit, Job, Runs
 from torchmr.engine.method import Method
 from torchmr.engine.regression import block_sums, line_with_intercept
-from torchmr.engine.strength import i2_gx
+from torchmr.engine.strength import flag_diluted, i2_gx, mean_f
 from torchmr.engine.terms import blank, heterogeneity, p_columns, spread_df, t_term
 from torchmr.inference.tails import normal_log_p, t_log_p
 
@@ -50,7 +50,8 @@ class Egger(Method):
         columns |= p_columns(normal_log_p(z_intercept) if df is None else t_log_p(z_intercept, df), "intercept_")
         columns |= heterogeneity(line.q, line.df, line.slope, block)
         columns["i2_gx"] = i2_gx(x, sx, sy, line.oriented, block["used_outcome"])
-        term = blank(columns, line.status != 0) | {"status": line.status}
+        status = flag_diluted(mean_f(block), line.slope, line.se, line.status) if linked else line.status
+        term = blank(columns, line.status != 0) | {"status": status}
         return Fit({"causal": term}, left_out=block["n_snps"] - line.n.long())
 
     @staticmethod

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from torchmr.data.block import Block, dot
+from torchmr.data.block import Block
 from torchmr.data.declarations import Needs, Shows
 from torchmr.data.options import one_of
 from torchmr.data.pairs import Pairs
@@ -18,6 +18,7 @@ from torchmr.engine.ld import ld_factor, whiten
 from torchmr.engine.likelihood import Likelihood, flat_block, typical_size
 from torchmr.engine.method import Method
 from torchmr.engine.regression import block_sums
+from torchmr.engine.strength import flag_diluted, mean_f
 from torchmr.engine.terms import blank, heterogeneity, spread_df, t_term
 
 
@@ -57,13 +58,14 @@ class IVW(Method):
         line, random = sums.line(failed), self.effects == "random"
         estimate, se_fixed, q = line.slope, line.se_fixed, line.q.masked_fill(single, math.nan)
         se = line.se(n - 1) if random else se_fixed
-        strength = dot((block["beta_exposure"] / block["se_exposure"]).square(), block["used_outcome"])
         columns = {
             **t_term(estimate, se, spread_df(n - 1, q / df) if random and self.small_sample else None),
             "se_fixed": se_fixed,
             **heterogeneity(q, df, estimate, block),
-            "mean_f": strength / n.clamp(min=1),
+            "mean_f": mean_f(block),
         }
+        if "ld" in block:
+            status = flag_diluted(columns["mean_f"], estimate, se, status)
         estimator = torch.full_like(status, 2 if random else 1).masked_fill(single, 0)
         return Fit({"causal": blank(columns, failed) | {"estimator": estimator, "status": status}})
 
