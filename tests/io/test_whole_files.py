@@ -315,5 +315,5 @@ def test_arrays_get_a_tables_checks():
 @pytest.mark.parametrize("written", ["1", "01", "chr1", "1.0", "1.00E+00", "１"])
 def test_a_chromosome_is_the_same_however_its_number_is_written(tmp_path, written):
     path = tmp_path / "gwas.tsv"
-    path.write_text(f"snp\tchr\tpos\tea\toa\tbeta\tse\nrs1\t{written}\t5\tA\tG\t0.1\t0.01\n", encoding="utf-8")
+    path.write_text(f"snp\tchr\tpos\tea\toa\tb\tse\tp\nrs1\t{written}\t5\tA\tG\t1\t1\t0.32\n", encoding="utf-8")
     assert mr.read_gwas(path)["chrom"].tolist() == ["1"]

@@ -31,8 +31,9 @@ USUAL = {
     "trait": "trait molecular_trait_id phenotype_id phenotype gene_id",
 }
 # Roles that only a format gives: `ref` and `alt`, of which the effect allele is one; `test`, of which only ADD is
-# kept; `allele_count` of the effect allele; `ln_p`; and `low_confidence` and `keep`, which say whether to use a row.
-ROLES = (*USUAL, "ref", "alt", "test", "allele_count", "ln_p", "low_confidence", "keep")
+# kept; `allele_count` of the effect allele; `ln_p`; `ci`, with both ends in one cell; and `low_confidence` and `keep`,
+# which say whether to use a row.
+ROLES = (*USUAL, "ref", "alt", "test", "allele_count", "ln_p", "ci", "low_confidence", "keep")
 
 
 class Format(NamedTuple):
@@ -202,7 +203,7 @@ FORMATS = (
     Format(
         "MVP",
         "snp_id ref alt ea af num_samples",
-        "ref=ref alt=alt eaf=af",
+        "ref=ref alt=alt eaf=af ci=ci",
         "Second-hand: the GWAS Catalog's copies of dbGaP phs002453, where ea and af are the effect allele's",
     ),
     Format(

@@ -11,7 +11,7 @@ from torchmr.data.vocabulary import is_unknown, names_genes, names_traits, plain
 from torchmr.io.gwas.formats import FORMATS, HARMONISED, PLAIN, ROLES, TWO_SAMPLE, USUAL, VCF, VCF_FIELDS, Format
 
 KNOWN = {name for names in USUAL.values() for name in names.split()} | {"a1", "a2", "ref", "alt", "allele1", "allele2"}
-OF_THE_EFFECT = ("odds_ratio", "se", "ci_low", "ci_high", "z", "p", "neg_log10_p", "ln_p")
+OF_THE_EFFECT = ("odds_ratio", "se", "ci_low", "ci_high", "ci", "z", "p", "neg_log10_p", "ln_p")
 
 
 @dataclass

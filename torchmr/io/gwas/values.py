@@ -202,6 +202,8 @@ def _statistics(cells: Cells) -> dict[str, np.ndarray]:
     beta, se = _first(cells.numbers("beta"), np.log(odds)), cells.numbers("se")
     if np.isnan(se).any():
         low, high = cells.numbers("ci_low"), cells.numbers("ci_high")
+        if "ci" in cells.names:
+            low, high = cells.text("ci").str.extract(r"^(\d+\.?\d*),(\d+\.?\d*)$").to_numpy(float, na_value=np.nan).T
         # An interval belongs to the odds ratio if it holds that, and otherwise to beta.
         width = np.where((low <= odds) & (odds <= high) & (low > 0), np.log(high / low), high - low)
         derived = _first(width / (2 * Z_95), np.abs(beta / z), np.abs(beta) / z_of_p(reported))
