@@ -1,6 +1,7 @@
 from . import plot as plot
 from . import simulate as simulate
 from .analysis import diagnostics as diagnostics
+from .analysis.correction import correct_selection as correct_selection
 from .analysis.enrichment.analysis import enrich as enrich
 from .analysis.fitting import fit as fit
 from .analysis.influence import influence as influence
@@ -23,12 +24,16 @@ from .engine.fitter import Runs as Runs
 from .engine.method import Method as Method
 from .gwas.clump import clump as clump
 from .gwas.harmonise import harmonise as harmonise
+from .gwas.ld_scores import ld_scores as ld_scores
+from .gwas.ldsc import ld_regression as ld_regression
+from .gwas.ldsc import ldsc as ldsc
 from .gwas.prepare import prepare as prepare
 from .gwas.reference import ld_matrix as ld_matrix
 from .io.folder import open_results as open_results
 from .io.gwas.read import read_gwas as read_gwas
 from .io.prepared import Prepared as Prepared
 from .io.prepared import read_pairs as read_pairs
+from .methods.cause.method import CAUSE as CAUSE
 from .methods.flowmr.method import FlowMR as FlowMR
 from .methods.int2mr.method import Int2MR as Int2MR
 from .methods.lova.method import LOVA as LOVA
@@ -36,7 +41,9 @@ from .methods.multivariable.regression import MultivariableEgger as Multivariabl
 from .methods.multivariable.regression import MultivariableIVW as MultivariableIVW
 from .methods.pcmr.method import PCMR as PCMR
 from .methods.registry import METHODS as METHODS
+from .methods.univariable.apss import APSS as APSS
 from .methods.univariable.cml import CML as CML
+from .methods.univariable.conditional import Conditional as Conditional
 from .methods.univariable.conmix import ConMix as ConMix
 from .methods.univariable.debiased import DebiasedIVW as DebiasedIVW
 from .methods.univariable.egger import Egger as Egger
@@ -46,6 +53,7 @@ from .methods.univariable.mode import SimpleMode as SimpleMode
 from .methods.univariable.mode import WeightedMode as WeightedMode
 from .methods.univariable.presso import PRESSO as PRESSO
 from .methods.univariable.raps import RAPS as RAPS
+from .methods.univariable.rivw import RIVW as RIVW
 from .methods.univariable.two_stage import TwoStage as TwoStage
 from .report.page import write_report as write_report
 from .scanning.api import merge_scan as merge_scan

@@ -2,9 +2,9 @@
 
 from typing import Final
 
-# The methods that run when none is named. For pairs, these are TwoSampleMR's five.
-PAIR_METHODS: Final = ("ivw", "egger", "weighted_median", "simple_mode", "weighted_mode")
-SCAN_METHODS: Final = ("ivw", "egger")
+# The methods that run when none is named. Where overlap is not known, the rows of `conditional` go last.
+PAIR_METHODS: Final = ("conditional", "ivw", "egger", "weighted_median", "simple_mode", "weighted_mode")
+SCAN_METHODS: Final = ("conditional", "ivw", "egger")
 GROUP_METHODS: Final = ("int2mr",)
 TRAIT_METHODS: Final = ("mv_ivw", "mv_egger")
 STAGE_METHODS: Final = ("flowmr",)
@@ -17,6 +17,7 @@ KB: Final = 10_000.0
 MISSING: Final = "drop"
 PALINDROMES: Final = "frequency"
 BACKGROUND_VARIANTS: Final = 50_000  # drawn from the panel, before pruning
+UNPRUNED_VARIANTS: Final = 250_000
 
 FOLLOW_FDR: Final = 0.05
 SEED: Final = 0

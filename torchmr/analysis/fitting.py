@@ -1,5 +1,6 @@
 """`fit`, which runs several methods and makes one table."""
 
+import functools
 import warnings
 from collections.abc import Iterable, Mapping
 from os import PathLike
@@ -9,12 +10,14 @@ import pandas as pd
 import torch
 
 from torchmr import defaults
+from torchmr.analysis import correction
 from torchmr.data.batch import Batch
 from torchmr.data.cohort import Cohort
 from torchmr.data.declarations import INSTRUMENTS
 from torchmr.data.inputs import Inputs
+from torchmr.data.pairs import Pairs
 from torchmr.data.result import Result, results_table
-from torchmr.engine.driver import check_data, run
+from torchmr.engine.driver import check_data, data_class, run
 from torchmr.engine.method import Method
 from torchmr.io.prepared import Prepared, ld_role
 from torchmr.io.tables import as_table
@@ -29,6 +32,8 @@ def fit(
     data: Source | Cohort,
     methods: Choices | None = None,
     *,
+    rho: float | None = None,
+    correct_selection: bool = False,
     seed: int = defaults.SEED,
     device: str | torch.device | None = None,
     compile: bool | None = None,
@@ -44,6 +49,10 @@ def fit(
         A prepared table brings its LD and background. Methods for summary statistics get a cohort's own.
     methods : names or configured modules
         For example `["ivw", mr.PCMR(clusters=3)]`. By default the standard set for the kind of data.
+    rho : float, optional
+        The correlation of the two studies' errors from sample overlap, 0 for none, in place of the data's own.
+    correct_selection : bool
+        Run the methods on `mr.correct_selection` of the data, except those that allow for selection themselves.
     seed, device, compile
         As in a method's own call.
     background : like `data`, optional
@@ -55,14 +64,24 @@ def fit(
     """
     running: dict[str, Any] = {"seed": seed, "device": device, "compile": compile}
     if isinstance(data, TABLES):
-        prepared, models, relations = plan_table(Prepared.of(data, columns, options, background=background), methods)
+        prepared, models, relations = plan_table(
+            Prepared.of(data, columns, options, background=background), methods, rho=rho
+        )
         inputs = prepared.inputs(data_kind(models), relations)
-        return results_table(fit_each(inputs, labelled(models), **running))
+        return results_table(fit_each(inputs, labelled(models), correct=correct_selection, **running))
 
     if columns or options:
         raise TypeError("columns= and options= are for a table or a file.")
+    if rho is not None:
+        if not isinstance(data, Pairs):
+            raise TypeError(f"rho is for Pairs, not for {type(data).__name__}.")
+        data = data.with_rho(rho)
     linked = isinstance(data, Batch) and data.has("ld")
     models = as_methods(default_methods(type(data), linked=linked) if methods is None else methods)
+    if methods is None and isinstance(data, Batch) and data.has("shrinkage"):
+        models = [model for model in models if not model.needs.uncorrected]
+    if isinstance(data, Cohort) and correct_selection:
+        raise TypeError("The correction for selection is for summary statistics. See Cohort.to_pairs.")
     if isinstance(data, Cohort) and models and background is None:
         return results_table(_fit_cohort(data, labelled(models), running))
     data_kind(models)
@@ -74,7 +93,9 @@ def fit(
         is_table = isinstance(background, pd.DataFrame | str | PathLike)
         given = data.like(as_table(background)) if is_table else background  # type: ignore[arg-type]
         backgrounds = dict.fromkeys(("pruned", "unpruned"), given)
-    return results_table(fit_each(Inputs({INSTRUMENTS: data}, backgrounds), labelled(models), **running))
+    return results_table(
+        fit_each(Inputs({INSTRUMENTS: data}, backgrounds), labelled(models), correct=correct_selection, **running)
+    )
 
 
 def plan_table(
@@ -97,6 +118,13 @@ def table_methods(prepared: Prepared, scan: bool = False, **relations: Any) -> l
     return default_methods(kind, staged=staged, linked=asked, scan=scan)
 
 
+def check_correctable(models: Iterable[Method]) -> None:
+    for model in models:
+        if data_class(model) is not Pairs or model.needs.region or model.needs.ld == "required":
+            itself = " It allows for selection itself." * bool(model.needs.overlap)
+            raise ValueError(f"The correction for selection is not valid for {model.name}.{itself}")
+
+
 def _fit_cohort(cohort: Cohort, models: Mapping[str, Method], options: dict[str, Any]) -> dict[str, Result]:
     summarised = {label: model for label, model in models.items() if not model.needs.cohort}
     results = fit_each(Inputs({INSTRUMENTS: cohort.to_pairs()}), summarised, **options) if summarised else {}
@@ -105,11 +133,17 @@ def _fit_cohort(cohort: Cohort, models: Mapping[str, Method], options: dict[str,
 
 
 @torch.no_grad()
-def fit_each(inputs: Inputs, models: Mapping[str, Method], brief: bool = True, **options: Any) -> dict[str, Result]:
+def fit_each(
+    inputs: Inputs, models: Mapping[str, Method], brief: bool = True, correct: bool = False, **options: Any
+) -> dict[str, Result]:
     """Each model's result, by its label, on the data that it needs. Every model is checked before the first is run."""
     data = {label: inputs.data_for(model.needs, label) for label, model in models.items()}
     for label, model in models.items():
         check_data(model, data[label])
+    if correct:
+        check_correctable(models.values())
+        corrected = functools.cache(correction.correct_selection)
+        data |= {label: corrected(data[label]) for label, model in models.items() if not model.needs.uncorrected}
     if inputs.backgrounds and not any(model.needs.background for model in models.values()):
         warnings.warn("None of the chosen methods uses the background.", stacklevel=4)
     results: dict[str, Result] = {}

@@ -13,6 +13,7 @@ from cyclopts import App
 from torchmr import __version__
 from torchmr.cli.config import from_config
 from torchmr.cli.fit import fit
+from torchmr.cli.ldsc import ldsc
 from torchmr.cli.prepare import prepare
 from torchmr.cli.report import report
 from torchmr.cli.scan import merge, scan
@@ -32,6 +33,7 @@ app.command(fit)
 app.command(prepare)
 app.command(scan)
 app.command(merge)
+app.command(ldsc)
 app.command(report)
 app.command(sensitivity)
 app.command(simulate)

@@ -34,6 +34,7 @@ def fit(
     relating: RelatingOptions = RELATING,
     ld_matrix: Path | None = None,
     settings: Settings = (),
+    correct_selection: Switch = False,
     seed: int = defaults.SEED,
     device: str = defaults.DEVICE,
     out: Path | None = None,
@@ -60,6 +61,8 @@ def fit(
         The signed correlations of the variants, as torchmr prepare writes them.
     settings
         A method's option, such as n_boot=0 or pcmr.clusters=3. May be repeated.
+    correct_selection
+        Free the methods for pairs of the winner's curse and of the bias from sample overlap.
     seed
         Fixes all resampling.
     device
@@ -89,6 +92,7 @@ def fit(
         from torchmr.scanning.api import scan
 
         started, options = time.perf_counter(), {"seed": seed, "device": device, "overwrite": overwrite, **related}
+        options["correct_selection"] = correct_selection
         return summarise(scan(instruments=prepared, out=out, methods=models, load=False, **options), started)
     check_outputs([out], [*prepared.tables.values(), relating.noise_corr], overwrite)
     choose_device(device)
@@ -98,7 +102,7 @@ def fit(
         note(f"Stages: {', '.join(f'{name} {stage:g}' for name, stage in zip(data.names, data.stages, strict=True))}.")
 
     started = time.perf_counter()
-    results = fit_each(inputs, labelled(models), seed=seed, device=device)
+    results = fit_each(inputs, labelled(models), correct=correct_selection, seed=seed, device=device)
     frame = results_table(results)
     note(f"Fitted {counted(len(data), 'pair')} in {time.perf_counter() - started:.2f} s.")
     troubled = frame[frame["status"] != "ok"]

@@ -60,12 +60,16 @@ class Relating:
         For flowmr: each trait's stage, the outcome's last, such as 0,0,1,2. By default each trait is its own stage.
     noise_corr
         A table of the correlations of the studies' errors, with their names as its header.
+    rho
+        For pairs: the correlation of the two studies' errors from sample overlap, 0 for none. By default it is what
+        was estimated from genome-wide files.
     """
 
     proportion: Several = ()
     traits: Listed = ()
     stages: Listed = ()
     noise_corr: Path | None = None
+    rho: float | None = None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -74,6 +78,7 @@ class Relating:
             "traits": listed(self.traits) or None,
             "stages": [number("--stages", stage) for stage in listed(self.stages)] or None,
             "noise_corr": self.noise_corr,
+            "rho": self.rho,
         }
 
 

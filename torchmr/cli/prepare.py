@@ -28,6 +28,7 @@ def prepare(
     select: Several = (),
     proportion: Several = (),
     stages: Listed = (),
+    rho: float | None = None,
     column: Several = (),
     read: Several = (),
     background: Path | None = None,
@@ -59,6 +60,8 @@ def prepare(
         For int2mr: each outcome study's share of group 1, such as men=1 women=0.
     stages
         For flowmr: the stage of each exposure and then of the outcome, such as 0,0,1,2.
+    rho
+        The correlation of the studies' errors from sample overlap, 0 for none. By default it is estimated if it can be.
     column
         A file's column, as STUDY.ROLE=NAME, such as outcome.effect_allele=A2. Without STUDY, in every file.
     read
@@ -107,6 +110,7 @@ def prepare(
         ld_matrix=ld_matrix is not None,
         proportion=related["proportion"],
         stages=related["stages"],
+        rho=rho,
         seed=seed,
         cache=cache,
         **choosing.options,

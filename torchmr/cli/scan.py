@@ -34,6 +34,7 @@ def scan(
     read: Several = (),
     background: str | None = None,
     relating: RelatingOptions = RELATING,
+    correct_selection: Switch = False,
     seed: int = defaults.SEED,
     device: str = defaults.DEVICE,
     cache: Switch = False,
@@ -69,7 +70,7 @@ def scan(
     settings
         A method's option, such as n_boot=0 or pcmr.clusters=3. May be repeated.
     follow_up
-        Methods for the pairs that pass under the first method, such as pcmr,lova.
+        Methods for the pairs that pass under their first row, such as pcmr,lova.
     follow_set
         Options for those methods.
     follow_p
@@ -84,6 +85,8 @@ def scan(
         STUDY.OPTION=VALUE as for torchmr prepare, where STUDY may also be exposure or outcome, for all of that side.
     background
         How many random variants to draw for the methods that use them; with --instruments, a table of them.
+    correct_selection
+        Free the methods for pairs of the winner's curse and of the bias from sample overlap.
     seed
         Fixes all resampling.
     device
@@ -120,7 +123,7 @@ def scan(
         **relating.options,
     }
     options |= {"manifest": manifest, "instruments": instruments, "follow_p": follow_p, "follow_fdr": follow_fdr}
-    options |= {"select": select or None, "seed": seed}
+    options |= {"select": select or None, "seed": seed, "correct_selection": correct_selection}
     options |= {"device": device, "cache": cache, "shard": shard, "scheduler": scheduler, "workers": workers}
     options |= {"task_size": task_size, "overwrite": overwrite, "dry_run": dry_run}
     found = run(exposure or None, outcome or None, ld, out=out, load=False, **options)
@@ -159,6 +162,10 @@ def summarise(folder: "ResultsFolder", started: float) -> None:
         note(f"Left out {counted(count, 'variant')}: {reason}.")
     for method, counts in summary["statuses"].items():
         note(f"{method}: {', '.join(f'{count:,} {status}' for status, count in counts.items())}.")
+    if unknown := summary.get("overlap_unknown"):
+        note(
+            f"Sample overlap is not known for {counted(unknown, 'pair')}, where corrected rows assume none. See --rho."
+        )
     inputs = summary["inputs"]
     for kind, lines in (
         ("warning", [f"{each['name']}: {text}" for each in inputs for text in each.get("notes", ())]),

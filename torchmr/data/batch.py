@@ -13,12 +13,13 @@ from torch import Tensor
 from torchmr.data.arrays import as_tensor, check_indexes, fit_labels, is_concrete, measure
 from torchmr.data.block import Block, size_groups
 from torchmr.data.columns import LABELS, SCALES, SNP, VARIANT_LABELS, Declared, table_names
+from torchmr.data.correlation import overlap_matrices
 from torchmr.data.declarations import INDEPENDENT_R2, Selection
 from torchmr.data.labels import Labels
 from torchmr.data.ragged import Ragged, Rows, VariantRows
 from torchmr.data.table import Table, canonical
 from torchmr.data.tensor_checks import once_each
-from torchmr.data.variant_names import find_variants
+from torchmr.data.variant_names import aligned_matrix
 
 CPU = torch.device("cpu")
 
@@ -140,6 +141,15 @@ class Batch:
         self.batch_shape, self.lengths["snp"] = rows.rows.sizes.shape, self._ragged.width
         return self
 
+    def _with_estimated_overlap(self, rows: VariantRows) -> Self:
+        """With each problem's `noise_corr` from the rows, if they have one and none was given."""
+        matrices, known = overlap_matrices(rows, self.sources)
+        if self.has("noise_corr") or not known.any():
+            return self
+        other = self.with_column("noise_corr", matrices).with_column("noise_estimated", known.double())
+        other.lengths = self.lengths | {self.COLUMNS["noise_corr"].axes[0]: len(self.sources)}
+        return other
+
     @property
     def device(self) -> torch.device:
         return next(iter(self._columns.values())).device
@@ -230,11 +240,16 @@ class Batch:
         """The padded columns."""
         return self._columns if self._ragged is None else self.block().columns
 
+    def _copy(self) -> Self:
+        """Without its columns. torch.compile cannot trace copy.copy."""
+        other = object.__new__(type(self))
+        for key in self.STATE:
+            object.__setattr__(other, key, getattr(self, key))
+        return other
+
     def with_column(self, name: str, column: Tensor) -> Self:
         """A padded copy with one column added or replaced."""
-        other = object.__new__(type(self))
-        for key in self.STATE:  # since torch.compile cannot trace copy.copy
-            object.__setattr__(other, key, getattr(self, key))
+        other = self._copy()
         other._columns = self.padded() | {name: column}
         if self._ragged is not None and torch.compiler.is_compiling():  # which cannot trace the padding of names
             other.labels = {key: labels for key, labels in self.labels.items() if key not in VARIANT_LABELS}
@@ -271,21 +286,11 @@ class Batch:
         if "snp" not in self.labels:
             raise ValueError(f"An LD matrix needs data with variant names, not this {self!r}.")
         labels = self.labels if self._ragged is None else self._labels_at(self._positions())
-        names = [name for name in ("snp", "effect_allele", "other_allele") if name in labels]
-        codes = np.stack(np.broadcast_arrays(*(labels[name].codes for name in names)), -1)
-        named = codes[..., 0] >= 0
-        distinct, which = np.unique(codes[named], axis=0, return_inverse=True)
-        variants = pd.DataFrame({name: labels[name].text(own) for name, own in zip(names, distinct.T, strict=True)})
-        (rows, row_signs), (columns, column_signs) = np.zeros((2, 2, *named.shape), dtype=np.int64)
-        for axis, places, signs in zip(matrix.axes, (rows, columns), (row_signs, column_signs), strict=True):
-            places[named], signs[named] = (
-                each[which.ravel()] for each in find_variants(axis, variants, "The LD matrix")
-            )
-        values = matrix.to_numpy(float)[rows[..., None], columns[..., None, :]]
-        return torch.from_numpy(values * row_signs[..., None] * column_signs[..., None, :]).to(self.device)
+        return torch.from_numpy(aligned_matrix(matrix, labels)).to(self.device)
 
     def without_columns(self, *names: str) -> Self:
-        other = copy.copy(self)
+        other = self._copy()
+        other._ragged = self._ragged
         other._columns = {name: column for name, column in self._columns.items() if name not in names}
         return other
 

@@ -120,6 +120,13 @@ class Block:
             both, outcome = functools.reduce(torch.logical_and, used.values()), "se" + self.effects[-1]
             columns["ld"], wider = _with_ridge(columns["ld"], people, both)
             columns[outcome] = columns[outcome] * (wider[..., None] if len(declared[outcome].axes) > 1 else wider)
+        if "rho" in columns:
+            unknown = columns["rho"].isnan()
+            error = columns["rho_se"].nan_to_num(0.0) if "rho_se" in columns else torch.zeros_like(columns["rho"])
+            columns |= {
+                "rho": columns["rho"].masked_fill(unknown, 0.0),
+                "rho_se": torch.where(unknown, math.nan, error),
+            }
         one, *others = (columns["used" + side] for side in used)
         n = (dot(one, *others) if others else one.sum(-1)).long().expand(self.index.shape)
         columns |= {"n_snps": n, "n_dropped": (one.shape[-1] if mask is None else mask.sum(-1)) - n}
@@ -139,6 +146,14 @@ class Block:
         """x, sx, y and sy."""
         return self["beta_exposure"], self["se_exposure"], self["beta_outcome"], self["se_outcome"]
 
+    def used(self) -> Tensor:
+        """Whether each variant of a clean block is used, flat or not."""
+        return self["mask"] if "mask" in self else self["used_exposure"] * self["used_outcome"] != 0
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Over each pair's used variants; 0 for a pair without any."""
+        return torch.where(self.used(), values, 0.0).sum(-1) / self["n_snps"].clamp(min=1)
+
     def counts(self) -> Tensor:
         """How often each variant of a flat block counts: 0 for padding, and otherwise 1 but for `influence`."""
         return self["mask"] * self["count"] if "count" in self else self["mask"].double()
@@ -152,7 +167,7 @@ class Block:
         """A flat block's "beta" or "se" of every study, as [pair, source, snp]."""
         return torch.cat([torch.atleast_3d(self[kind + side]).mT for side in self.effects], 1)
 
-    def select(self, rows: Tensor) -> "Block":
+    def select(self, rows: Tensor | slice) -> "Block":
         """Some pairs of a flat block."""
         return Block({name: column[rows] for name, column in self.columns.items()}, self.declared, self.index[rows])
 

@@ -1,7 +1,8 @@
 """Every column and label of the summary data, declared once: its axes, its role, and what stands in for a gap."""
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,10 +15,11 @@ class Column:
     """A tensor whose last axes are `axes`.
 
     An annotation reaches a method's blocks only if the method asks for it. A design describes the studies, and has
-    no variants. An effect and its error share a `side`, and are left out together.
+    no variants. A record is what the pipeline or a correction found out.
+    An effect and its error share a `side`, and are left out together.
     """
 
-    role: Literal["effect", "error", "mask", "correlation", "annotation", "design", "count"]
+    role: Literal["effect", "error", "mask", "correlation", "annotation", "design", "record", "count"]
     axes: tuple[str, ...] = SNP
     side: str = ""
     fill: float = 1.0  # for an unused variant in a block, chosen so that no division needs a mask
@@ -62,6 +64,18 @@ _SHARED = {
     "panel_size": Column("design", ()),
     "pos": Column("annotation", fill=0.0, spellings=("pos_exposure",)),
 }
+_SELECTION_Z = {"selection_z": Column("record", fill=0.0)}  # the |z| that a variant had to pass to be chosen
+# The intercepts and slopes of LD score regression for the two z² and for the z-scores' product.
+LDSC_COLUMNS = tuple(f"ldsc_{part}_{of}" for part in ("intercept", "slope") for of in ("exposure", "outcome", "cross"))
+RECORDED: Declared = {
+    **_SELECTION_Z,
+    # From `correct_selection`: what x was multiplied by, and the relative error that this leaves in a slope.
+    "shrinkage": Column("record"),
+    "shrinkage_se": Column("record", fill=0.0),
+    **dict.fromkeys(LDSC_COLUMNS, Column("annotation", fill=0.0, repeats=True)),
+}
+# 1 for a problem whose `noise_corr` is from LD score regression, and 0 for one where that could not tell.
+_ESTIMATED = {"noise_estimated": Column("design", ())}
 PAIRS: Declared = {
     **_effects("_exposure"),
     **_effects("_outcome"),
@@ -71,13 +85,19 @@ PAIRS: Declared = {
     # Of a disease whose effects are log odds. In a block, 0 is a disease without one, and NaN is no disease.
     "prevalence_exposure": Column("annotation", side="_exposure", fill=math.nan, repeats=True),
     "prevalence_outcome": Column("annotation", side="_outcome", fill=math.nan, repeats=True),
+    # In a clean block, an unknown correlation is 0 and has the standard error NaN.
     "rho": Column("correlation", fill=0.0, repeats=True),
+    "rho_se": Column("correlation", fill=0.0, repeats=True),
+    "ld_score": Column("annotation"),
+    **RECORDED,
 }
 GROUPED: Declared = {
     **_effects("_exposure"),
     **_effects("_outcome", ("snp", "study")),
     "proportion": Column("design", ("study",)),
     "noise_corr": Column("design", ("source", "source")),
+    **_ESTIMATED,
+    **_SELECTION_Z,
     **_SHARED,
     **_annotations("_exposure"),
     **_annotations("_outcome", ("snp", "study")),
@@ -85,6 +105,7 @@ GROUPED: Declared = {
 TRAITS: Declared = {
     **_effects("", ("snp", "trait")),
     "noise_corr": Column("design", ("trait", "trait")),
+    **_ESTIMATED,
     **_SHARED,
     **_annotations("", ("snp", "trait")),
 }
@@ -111,3 +132,8 @@ def table_names(name: str, column: Column, along: tuple[str, ...]) -> list[str]:
     if column.axes == SNP:
         return [name]
     return [f"{name.removesuffix(column.side)}_{each}" for each in along]
+
+
+def overlap_names(studies: Sequence[str]) -> dict[tuple[int, int], str]:
+    """The columns of an instrument table that hold the errors' correlation for each two of several studies."""
+    return {(a, b): f"rho_{studies[a]}_{studies[b]}" for a, b in itertools.combinations(range(len(studies)), 2)}

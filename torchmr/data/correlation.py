@@ -1,15 +1,18 @@
 """Correlation matrices of the studies' errors: checking them, and making them from sample counts."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchmr.data.columns import overlap_names
+from torchmr.data.ragged import VariantRows
 from torchmr.data.table import canonical
 
 ROUNDING = 1e-6
-LEAST_EIGENVALUE = 1e-6
+LEAST_EIGENVALUE, LEAST_ESTIMATED = 1e-6, 0.01
 
 
 def check_noise_corr(matrix: Tensor | None) -> None:
@@ -25,6 +28,29 @@ def check_noise_corr(matrix: Tensor | None) -> None:
             f"noise_corr is not positive definite: its smallest eigenvalue is {float(least.min()):.3g}. Check its "
             "entries. A study made up wholly of the others' samples adds nothing, and must be left out."
         )
+
+
+def definite(matrix: Tensor) -> Tensor:
+    """Estimated correlations, shrunk towards independence as little as makes them positive definite."""
+    least = torch.linalg.eigvalsh(matrix)[..., :1, None]
+    shrinkage = (LEAST_ESTIMATED - least).clamp(min=0) / (1 - least).clamp(min=LEAST_ESTIMATED)
+    return torch.lerp(matrix, torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device), shrinkage)
+
+
+def overlap_matrices(rows: VariantRows, studies: Sequence[str]) -> tuple[Tensor, Tensor]:
+    """Each problem's matrix from a table's columns, and whether it has all of them. If not, it has the identity."""
+    sizes, starts = rows.rows.sizes.numpy(), rows.rows.starts.numpy()
+    matrices = np.tile(np.eye(len(studies)), (len(sizes), 1, 1))
+    for (a, b), name in overlap_names([canonical(study) for study in studies]).items():
+        values = np.full(len(sizes), np.nan)
+        if name in rows.numbers:
+            values[sizes > 0] = rows.numbers[name][starts[sizes > 0]]
+        if (np.abs(values) >= 1).any():
+            raise ValueError(f"{name} is a correlation, and must lie between -1 and 1.")
+        matrices[:, a, b] = matrices[:, b, a] = values
+    known = np.isfinite(matrices).all((1, 2))
+    matrices[~known] = np.eye(len(studies))
+    return definite(torch.from_numpy(matrices)), torch.from_numpy(known)
 
 
 def by_name(matrix: Any, names: list[str]) -> Any:

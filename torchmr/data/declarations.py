@@ -17,13 +17,15 @@ class Selection:
     """How the variants were chosen.
 
     `source` is "exposure" if by their p-values in the exposure's own study, "separate" if in another study, "given"
-    if they came already chosen, and "region" if they are all the variants of a window.
+    if they came already chosen, and "region" if they are all the variants of a window. "rerandomised" is by the
+    exposure's z-scores plus noise of sd `eta`, and then by the smallest standard errors.
     """
 
-    source: Literal["exposure", "separate", "given", "region"]
+    source: Literal["exposure", "separate", "given", "region", "rerandomised"]
     p: float | None = None
     r2: float | None = None
     kb: float | None = None
+    eta: float | None = None
 
     @property
     def independent(self) -> bool:
@@ -42,6 +44,8 @@ class Needs:
         Whether it also takes a `Cohort`.
     p : float, optional
         Its own threshold for instruments, in place of the analysis's.
+    eta : float, optional
+        The sd of the noise that is added to the z-scores before they meet that threshold.
     region : bool
         Whether it takes every variant of the exposure's region instead of instruments.
     ld : "refused", "optional" or "required"
@@ -49,6 +53,10 @@ class Needs:
         the correlations as they are, and any other gets them with the allowance for the panel's size.
     background : "pruned" or "unpruned", optional
         Random variants of the same studies, which reach `Method.prepare` if there are any.
+    overlap : bool
+        Whether it uses the correlation of the studies' errors, which the pipeline then estimates.
+    uncorrected : bool
+        Whether it allows for selection itself, and so takes data that `correct_selection` has not changed.
     columns, optional_columns
         The annotations that its blocks hold, such as "pos", "eaf_exposure" or "n_outcome".
     """
@@ -61,11 +69,15 @@ class Needs:
     background: BackgroundKind | None = None
     columns: tuple[str, ...] = ()
     optional_columns: tuple[str, ...] = ()
+    eta: float | None = None
+    overlap: bool = False
+    uncorrected: bool = False
 
     @property
     def variant_set(self) -> str:
         """The name of its variants. Methods with the same name share them."""
         name = REGION if self.region else INSTRUMENTS if self.p is None else f"p={self.p!r}"
+        name = name if self.eta is None else f"{name}, eta={self.eta!r}"
         # Variants whose LD has no known sign are dropped, which must not change what the other methods get.
         return f"{name} with LD" if self.ld == "required" else name
 

@@ -39,7 +39,8 @@ class GroupedPairs(Batch):
         Names.
     n_exposure, eaf_exposure : [..., snp], optional
     n_outcome, eaf_outcome : [..., snp, study], optional
-    panel_size, exposure_scale, outcome_scale, chrom, pos, effect_allele, other_allele, selection : optional
+    panel_size, exposure_scale, outcome_scale, chrom, pos, effect_allele, other_allele : optional
+    selection, selection_z : optional
         As for `Pairs`.
     """
 
@@ -81,6 +82,7 @@ class GroupedPairs(Batch):
         effect_allele: Any = None,
         other_allele: Any = None,
         selection: Selection | None = None,
+        selection_z: Any = None,
     ) -> None:
         if proportion is None:
             raise ValueError("proportion is required: each outcome study's share of group 1.")
@@ -97,7 +99,7 @@ class GroupedPairs(Batch):
         inputs |= {"proportion": proportion, "noise_corr": noise_corr}
         inputs |= {"exposure": exposure, "outcome": outcome, "snp": snp, "selection": selection}
         inputs |= {"chrom": chrom, "pos": pos, "effect_allele": effect_allele, "other_allele": other_allele}
-        self._store(inputs | {"panel_size": panel_size})
+        self._store(inputs | {"panel_size": panel_size, "selection_z": selection_z})
         self.studies = self._axis_names("study", studies)
         self._check_shares()
         if self.noise_corr is not None:
@@ -159,7 +161,7 @@ class GroupedPairs(Batch):
     @classmethod
     def from_rows(cls, rows: VariantRows, proportion: Any = None, noise_corr: Any = None) -> Self:
         columns = cls._flat_columns(rows, list(proportion))
-        return cls(**columns, proportion=proportion, noise_corr=noise_corr)._divided(rows)
+        return cls(**columns, proportion=proportion, noise_corr=noise_corr)._divided(rows)._with_estimated_overlap(rows)
 
     def like(self, table: Table) -> Self:
         shares = self._columns["proportion"].reshape(-1, len(self.studies))[0]

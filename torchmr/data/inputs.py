@@ -41,6 +41,9 @@ def _check_selection(needs: Needs, method: str, selection: Selection | None, var
         wanted, suits = "instruments at the usual threshold", variant_set.startswith(INSTRUMENTS)
         suits = suits and selection.source != "region"
     else:
-        wanted, suits = f"a p up to {needs.p:g}", selection.source == "given" or selection.p == needs.p
+        wanted, suits = (
+            f"a {'rerandomised ' * bool(needs.eta)}p up to {needs.p:g}",
+            selection.source == "given" or (selection.p, selection.eta) == (needs.p, needs.eta),
+        )
     if not suits:
         raise ValueError(f"{method} needs {wanted}, and the data were not prepared so. Name the method in prepare.")

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 
 from torchmr.data.block import LARGEST, SMALLEST_SE
-from torchmr.data.columns import LABELS, PAIRS, VARIANT_LABELS
+from torchmr.data.columns import LABELS, PAIRS, RECORDED, VARIANT_LABELS, overlap_names
 from torchmr.data.labels import Labels
 from torchmr.data.odds import are_odds
 from torchmr.data.ragged import Rows, VariantRows
@@ -117,9 +117,14 @@ class Instruments:
                     numbers[name] = table.numbers(found, whole=name == "pos")
         if "pos" not in numbers and self._spelled_places is not None:
             numbers["pos"] = self._spelled_places["pos"].to_numpy(float, na_value=np.nan)
-        for name in ("n_exposure", "n_outcome", "rho"):
+        overlaps = ["rho", *overlap_names(self.traits).values()]
+        for name in ("n_exposure", "n_outcome", "rho_se", "ld_score", *overlaps, *RECORDED):
             if name in table and name not in numbers:
                 numbers[name] = table.numbers(name)
+        for name in set(overlaps) & set(numbers):
+            empty = np.isnan(numbers[name])
+            if (gaps := self._used & empty & np.isin(self._pair, self._pair[self._used & ~empty])).any():
+                raise table.error(name, int(gaps.argmax()), "is missing. Give it in all of a pair's rows, or in none.")
         return numbers
 
     def _variant_texts(self) -> dict[str, tuple[np.ndarray, pd.Index]]:

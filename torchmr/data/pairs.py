@@ -3,14 +3,16 @@
 from typing import Any, ClassVar, Self
 
 import pandas as pd
+import torch
 from torch import Tensor
 
 from torchmr.data.arrays import is_concrete
 from torchmr.data.batch import Batch
-from torchmr.data.columns import PAIRS, Declared
+from torchmr.data.columns import PAIRS, RECORDED, Declared
 from torchmr.data.declarations import Selection
 from torchmr.data.instruments import Instruments
 from torchmr.data.naming import standard
+from torchmr.data.options import between
 from torchmr.data.ragged import VariantRows
 from torchmr.data.table import Table
 from torchmr.data.tensor_checks import check_odds
@@ -35,7 +37,11 @@ class Pairs(Batch):
     panel_size : number, optional
         The people in the reference panel that `ld` is from, to allow for its sampling error.
     rho : number or [..., snp], optional
-        The correlation of the two studies' errors, from overlapping samples. LOVA and PCMR use it.
+        The correlation of the two studies' errors, from overlapping samples. NaN says that it is not known.
+    rho_se : number or [..., snp], optional
+        Its standard error, if it was estimated.
+    ld_score : [..., snp], optional
+        The variants' LD scores, for MR-APSS.
     exposure, outcome : text or [...], optional
         Trait names for the results table.
     snp : [..., snp], optional
@@ -50,6 +56,8 @@ class Pairs(Batch):
         Where each variant is, and its alleles.
     selection : Selection, optional
         How the variants were chosen.
+    **recorded : [..., snp], optional
+        The columns that `prepare` and `correct_selection` add to a table. docs/selection.md lists them.
     """
 
     COLUMNS: ClassVar[Declared] = PAIRS
@@ -79,6 +87,8 @@ class Pairs(Batch):
         ld: Any = None,
         panel_size: Any = None,
         rho: Any = None,
+        rho_se: Any = None,
+        ld_score: Any = None,
         exposure: Any = None,
         outcome: Any = None,
         snp: Any = None,
@@ -93,7 +103,10 @@ class Pairs(Batch):
         effect_allele: Any = None,
         other_allele: Any = None,
         selection: Selection | None = None,
+        **recorded: Any,
     ) -> None:
+        for name in set(recorded) - set(RECORDED):
+            raise TypeError(f"Pairs got an unexpected keyword argument {name!r}.")
         inputs = {"beta_exposure": beta_exposure, "se_exposure": se_exposure, "mask": mask}
         inputs |= {"beta_outcome": beta_outcome, "se_outcome": se_outcome, "ld": ld, "rho": rho}
         inputs |= {"n_exposure": n_exposure, "eaf_exposure": eaf_exposure, "exposure_scale": exposure_scale}
@@ -101,13 +114,18 @@ class Pairs(Batch):
         inputs |= {"exposure": exposure, "outcome": outcome, "snp": snp, "selection": selection}
         inputs |= {"chrom": chrom, "pos": pos, "effect_allele": effect_allele, "other_allele": other_allele}
         inputs |= {"prevalence_exposure": prevalence_exposure, "prevalence_outcome": prevalence_outcome}
-        self._store(inputs := inputs | {"panel_size": panel_size})
+        self._store(inputs := inputs | {"panel_size": panel_size, "rho_se": rho_se, "ld_score": ld_score} | recorded)
         # Tensors may be a network's output, and are never read back from their device for this.
         from_arrays = not any(isinstance(inputs[name], Tensor) for name in self._columns)
         if from_arrays and outcome_scale is None and self.batch_shape.numel() and is_concrete(self.beta_outcome):
             check_odds(self._aligned())
-        if self.rho is not None and is_concrete(self.rho) and not (self.rho.abs() < 1).all():
+        if self.rho is not None and is_concrete(self.rho) and (self.rho.abs() >= 1).any():
             raise ValueError("rho is a correlation, and must lie between -1 and 1.")
+
+    def with_rho(self, rho: float) -> Self:
+        """A copy in which every pair's errors have this correlation."""
+        stated = torch.full((), between("rho", rho, -1, 1), dtype=torch.float64, device=self.device)
+        return self.with_column("rho", stated).without_columns("rho_se")
 
     @classmethod
     def from_frame(cls, frame: pd.DataFrame) -> Self:
@@ -118,9 +136,13 @@ class Pairs(Batch):
         return cls.from_table(Table.from_frame(frame))
 
     @classmethod
-    def from_table(cls, table: Table) -> Self:
-        return cls.from_rows(Instruments(standard(table), ["exposure", "outcome"]).usable())
+    def from_table(cls, table: Table, rho: float | None = None) -> Self:
+        return cls.from_rows(Instruments(standard(table), ["exposure", "outcome"]).usable(), rho)
 
     @classmethod
-    def from_rows(cls, rows: VariantRows) -> Self:
-        return cls(**cls._flat_columns(rows))._divided(rows)
+    def from_rows(cls, rows: VariantRows, rho: float | None = None) -> Self:
+        """A stated `rho` takes the place of the rows' own."""
+        columns = cls._flat_columns(rows)
+        if rho is not None:
+            columns |= {"rho": torch.full_like(columns["beta_exposure"], rho), "rho_se": None}
+        return cls(**columns)._divided(rows)

@@ -152,8 +152,11 @@ def table_and_pairs(results: Mapping[str, Result]) -> tuple[pd.DataFrame, np.nda
     for place, (result, term) in enumerate((each, term) for each in results.values() for term in each.terms):
         if term in result.shows.optional_terms:
             kept[:, place] = ~np.isnan(_array(result.terms[term][result.shows.answer]))
-    if not kept.all():
-        table = table[kept.ravel()].reset_index(drop=True)
+    order, leads = np.arange(kept.size).reshape(kept.shape), next(iter(results.values())).details.get("leads")
+    if leads is not None:  # where the first method's assumptions are in doubt, its rows go last
+        order = np.where(_array(leads)[:, None], order, np.roll(order, -terms[0], axis=1))
+    if leads is not None or not kept.all():
+        table = table.take(order[kept.ravel()[order]]).reset_index(drop=True)
     table.attrs["settings"] = {label: dict(result.settings) for label, result in results.items()}
     return table, kept.nonzero()[0]
 
@@ -181,6 +184,12 @@ def _interleaved(frames: list[pd.DataFrame], pairs: int, terms: list[int]) -> pd
 def answered(table: pd.DataFrame) -> pd.Series:
     """The rows of a results table that hold an answer, even a doubtful one."""
     return (table["status"] == Status.OK.label) | table["estimate"].notna()
+
+
+def leading(table: pd.DataFrame, pairs: Any) -> pd.Series:
+    """The rows of the method and term that come first for their pair."""
+    first = table[["method", "term"]].groupby(pairs, observed=True).transform("first")
+    return (table["method"] == first["method"]) & (table["term"] == first["term"])
 
 
 def on_outcome(table: pd.DataFrame, pairs: Any) -> pd.Series:

@@ -32,6 +32,7 @@ class Status(IntEnum):
     SAME_STUDY = 21
     INCOMPLETE_VARIANTS = 22
     CORRELATED_VARIANTS = 23
+    SELECTION_MISMATCH = 24
 
     @property
     def label(self) -> str:
@@ -53,11 +54,11 @@ _MEANINGS = {
     Status.NO_EXPOSURE_EFFECT: "too few variants have any effect on the exposure",
     Status.NOT_CONVERGED: "the solver did not reach an optimum",
     Status.UNSTABLE_RESAMPLING: "over 5% of the refits failed, so what rests on them is missing",
-    Status.BACKGROUND_TOO_SMALL: "the background has under 50 usable variants with a p above 0.5",
+    Status.BACKGROUND_TOO_SMALL: "the background has under 50 usable variants with a p above 0.5, or 1,000 for cause",
     Status.BACKGROUND_MISMATCH: "the background's standard errors are on another scale than the instruments'",
     Status.SINGULAR_LD: "the LD matrix of the variants used is not a positive definite correlation matrix",
     Status.NUMERICAL_FAILURE: "the estimate is not finite, or the outcome has no variation left",
-    Status.BACKGROUND_FILTERED: "the background was filtered on several traits, which hides their correlation",
+    Status.BACKGROUND_FILTERED: "the background was filtered on p-values, which hides what it should show",
     Status.POOR_MIXING: "the chains disagree or have too few effective draws, so the numbers are unreliable",
     Status.DIVERGENT: "over 0.5% of the sampler's trajectories diverged, so the numbers may be biased",
     Status.TOO_FEW_VALID: "too few variants were judged valid, which includes being strong enough",
@@ -72,4 +73,5 @@ _MEANINGS = {
     Status.SAME_STUDY: "the exposure and the outcome are the same study",
     Status.INCOMPLETE_VARIANTS: "some variants lack a value that the method needs, such as a frequency or prevalence",
     Status.CORRELATED_VARIANTS: "close variants were fitted as independent; clump them, or give their LD",
+    Status.SELECTION_MISMATCH: "over a fifth of the variants miss the threshold that is said to have chosen them",
 }

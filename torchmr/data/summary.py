@@ -74,13 +74,16 @@ def sections(
         groups.setdefault(place, []).append(row)
     for rows in groups.values():
         remarks = []
-        for method, own_remarks in notes.items():
+        for method in dict.fromkeys(row["method"] for row in rows if row["method"] in notes):
             own = {
                 (row["term"], row["exposure"], row["outcome"]) if network else row["term"]: row
                 for row in rows
                 if row["method"] == method
             }
-            remarks += [f"{method}: {note}" for note in own_remarks.on(own)]
+            remarks += [f"{method}: {note}" for note in notes[method].on(own)]
+        if corrected := next((row["corrected"] for row in rows if isinstance(row.get("corrected"), str)), None):
+            doubt = "" if "overlap" in corrected else " Overlap is not known, so they hold only for separate samples."
+            remarks.append(f"The rows marked as corrected are free of the bias from {corrected}.{doubt}")
         if thinned := {row["method"]: row for row in rows if row.get("n_correlated", 0) > 0}:
             lost = counted(int(next(iter(thinned.values()))["n_correlated"]), "variant")
             remarks.append(f"{', '.join(thinned)}: cannot use LD, and so left out {lost} in LD with a stronger one.")
@@ -107,11 +110,15 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def method_label(row: Row) -> str:
+    return f"{row['method']} (corrected)" if isinstance(row.get("corrected"), str) else row["method"]
+
+
 def _cells(row: Row, network: bool) -> tuple[str, ...]:
     interval = NO_VALUE if math.isnan(row["ci_low"]) else f"{number(row['ci_low'])} to {number(row['ci_high'])}"
     estimate = (number(row["estimate"]), number(row["se"]), interval, probability(row))
     return (
-        row["method"],
+        method_label(row),
         f"{row['term']} {_arrow(row)}" if network else row["term"],
         str(row["n_snps"]),
         *estimate,

@@ -145,7 +145,7 @@ class Traits(Batch):
         columns = cls._flat_columns(rows, names)
         traits = cls(**columns, names=names, stages=stages, noise_corr=noise_corr)
         traits.scales = tuple(rows.scales.get(canonical(name)) for name in names)
-        return traits._divided(rows)
+        return traits._divided(rows)._with_estimated_overlap(rows)
 
     def like(self, table: Table) -> Self:
         return self.from_table(table, self.names, self.stages)

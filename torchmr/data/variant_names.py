@@ -1,13 +1,30 @@
 """Matching labelled values, such as an LD matrix's rows or a score's weights, to variants by name and allele."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pandas as pd
 
+from torchmr.data.labels import Labels
 from torchmr.data.table import canonical
 
 # TwoSampleMR writes rs1_A_G and PLINK rs1_A, each with the counted allele first.
 WITH_ALLELES = r"^(?P<name>rs\d+|.+?)_(?P<counted>[acgt]+)(?:_(?P<other>[acgt]+))?$"
 COMPLEMENTS = {"a": "t", "c": "g", "g": "c", "t": "a"}
+
+
+def aligned_matrix(matrix: pd.DataFrame, labels: Mapping[str, Labels]) -> np.ndarray:
+    """An LD matrix as [..., snp, snp], in the order of some variants and signed for their effect alleles."""
+    names = [name for name in ("snp", "effect_allele", "other_allele") if name in labels]
+    codes = np.stack(np.broadcast_arrays(*(labels[name].codes for name in names)), -1)
+    named = codes[..., 0] >= 0
+    distinct, which = np.unique(codes[named], axis=0, return_inverse=True)
+    variants = pd.DataFrame({name: labels[name].text(own) for name, own in zip(names, distinct.T, strict=True)})
+    (rows, row_signs), (columns, column_signs) = np.zeros((2, 2, *named.shape), dtype=np.int64)
+    for axis, places, signs in zip(matrix.axes, (rows, columns), (row_signs, column_signs), strict=True):
+        places[named], signs[named] = (each[which.ravel()] for each in find_variants(axis, variants, "The LD matrix"))
+    values = matrix.to_numpy(float)[rows[..., None], columns[..., None, :]]
+    return values * row_signs[..., None] * column_signs[..., None, :]
 
 
 def find_variants(labels: pd.Index, variants: pd.DataFrame, what: str) -> tuple[np.ndarray, np.ndarray]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchmr.data.batch import Batch
 from torchmr.data.block import Block
+from torchmr.data.correlation import definite
 from torchmr.data.status import Status, flag
 from torchmr.engine.driver import packed_blocks
 from torchmr.inference.execution import Plan, join
@@ -17,7 +18,6 @@ from torchmr.inference.execution import Plan, join
 NULL_Z = 0.7  # p > 0.5 is |z| < 0.674; the rest allows for rounded effects
 LEAST_VARIANTS = 50
 FILTERED_VARIANCE = 0.5  # of z, which is at least about 1 unless large values were removed
-LEAST_EIGENVALUE = 0.01
 
 
 def null_slope(first: Tensor, second: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -59,10 +59,7 @@ def _noise_corr(block: Block) -> tuple[Tensor, Tensor]:
     unknown = (directions + identity == 0).flatten(1).any(1)
     status = torch.zeros_like(unknown, dtype=torch.int8)
     status = flag(Status.BACKGROUND_TOO_SMALL, unknown & (null.sum(3) < LEAST_VARIANTS).flatten(1).any(1), status)
-    # Shrink towards independence, as little as makes the matrix positive definite.
-    least = torch.linalg.eigvalsh(matrix)[:, :1, None]
-    shrinkage = (LEAST_EIGENVALUE - least).clamp(min=0) / (1 - least).clamp(min=LEAST_EIGENVALUE)
-    return torch.lerp(matrix, identity, shrinkage), flag(Status.BACKGROUND_FILTERED, unknown, status)
+    return definite(matrix), flag(Status.BACKGROUND_FILTERED, unknown, status)
 
 
 def match(background: Batch, data: Batch) -> Tensor:

@@ -16,6 +16,7 @@ from torchmr.data.options import seed_number
 from torchmr.data.pairs import Pairs
 from torchmr.data.result import PerVariant, Result
 from torchmr.data.status import Status, flag
+from torchmr.engine.corrected import CORRECTED, is_corrected, with_correction_error
 from torchmr.engine.fitter import BlockFitter, Fit, Job
 from torchmr.engine.independence import crowded, independent_subset, may_be_correlated
 from torchmr.engine.terms import Columns, blank, no_answer
@@ -57,6 +58,8 @@ def run(
 
 def _of_subset(result: Result, lost: Tensor) -> Result:
     terms = {term: columns | {"n_correlated": lost.to(result.data.dtype)} for term, columns in result.terms.items()}
+    if "leads" in result.details:  # a method that uses the LD has more to go on
+        result = replace(result, details=result.details | {"leads": result.details["leads"] & (lost == 0)})
     return replace(result, terms=terms, n_dropped=result.n_dropped + lost)
 
 
@@ -168,6 +171,8 @@ def check_data(method: BlockFitter, data: Any) -> None:
         raise TypeError(
             f"{method.name} needs {kind.__name__}, not {type(data).__name__}. See help(mr.{kind.__name__})."
         )
+    if needs.uncorrected and data.has("shrinkage"):
+        raise ValueError(f"{method.name} allows for selection itself. Give it the pairs before correct_selection.")
     required = [*needs.columns, "ld"] if needs.ld == "required" else needs.columns
     if absent := [name for name in required if not data.has(name)]:
         raise ValueError(f"{method.name} needs {' and '.join(absent)} with its data.")
@@ -210,6 +215,8 @@ class _Run:
         if self.fits and not fitted.index.numel():  # but even with nothing to fit, the result has every column
             return
         fit = method.fit_block(fitted, job)
+        if is_corrected(fitted) and any("estimate" in columns for columns in fit.terms.values()):
+            fit = with_correction_error(fit, fitted)
         self.terms, self.details = {term: list(columns) for term, columns in fit.terms.items()}, list(fit.details)
         self.fits.append(_part(fitted, _named(fit), data))
         self.chains |= {i: {k: as_output(k, v, data) for k, v in own.items()} for i, own in fit.chains.items()}
@@ -225,9 +232,9 @@ class _Run:
             n, dropped = n - unused, dropped + unused
         if data.rows is not None:
             dropped = dropped + data.rows.dropped.to(data.device).view(data.batch_shape)
-        answer = method.shows.answer
+        shows = method.shows
         terms = {
-            term: _with_status({name: columns[f"{term}/{name}"] for name in names}, found["status"], answer)
+            term: _with_status({name: columns[f"{term}/{name}"] for name in names}, found["status"], shows.answer)
             for term, names in self.terms.items()
         }
         return method.result_type(
@@ -238,7 +245,7 @@ class _Run:
             terms,
             details={name: columns[name] for name in self.details},
             per_variant=_join(self.variants) if self.variants else None,
-            shows=method.shows,
+            shows=replace(shows, codes={**shows.codes, "corrected": CORRECTED}) if data.has("shrinkage") else shows,
             settings={**method.options, "seed": job.seed, "device": str(job.plan.device), **given},
             notes=method.describe,
             chains=self.chains,

@@ -1,6 +1,7 @@
 """For methods that take variants to be independent: a subset that is, and pairs whose positions say otherwise."""
 
 import math
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,10 +14,11 @@ from torchmr.data.declarations import INDEPENDENT_R2
 CLOSE = 100_000  # base pairs
 ONE_REGION = 10_000_000  # positions without a chromosome are taken to share one if they all lie within this
 BLOCK = 1 << 22
+Data = TypeVar("Data", bound=Batch)
 
 
 @torch.no_grad()
-def independent_subset(data: Batch) -> tuple[Batch, Tensor]:
+def independent_subset(data: Data) -> tuple[Data, Tensor]:
     """The data with only the variants that no stronger one is in LD with, and how many each pair lost."""
     width = data.lengths["snp"]
     linked = torch.zeros(data.batch_shape.numel(), width, dtype=torch.bool, device=data.device)

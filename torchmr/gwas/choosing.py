@@ -1,5 +1,6 @@
 """The pipeline's first stage: each exposure's variants, as an exposure piece of `io.grid`."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,10 +11,11 @@ import pandas as pd
 from torchmr.gwas.alleles import match
 from torchmr.gwas.context import Context, Stack, describe, describe_failure, stacked
 from torchmr.gwas.harmonise import Partners, Reasons
+from torchmr.gwas.ld_scores import scores_of
 from torchmr.gwas.lookup import IndexedGwas, refuse
 from torchmr.gwas.reading import Member, Reader, Record, new_record
 from torchmr.gwas.reference import find_proxies, signed_ld
-from torchmr.gwas.selecting import MOST_GIVEN_ROWS, Selected, clump_each, select_jointly
+from torchmr.gwas.selecting import MOST_GIVEN_ROWS, Selected, clump_each, loosest_p, rerandomised, select_jointly
 from torchmr.gwas.variants import completed
 from torchmr.io.grid import Entry
 from torchmr.io.gwas.read import narrowed
@@ -22,6 +24,8 @@ from torchmr.io.gwas.wanted import Wanted
 from torchmr.io.notes import caution
 from torchmr.io.pieces import Piece
 from torchmr.io.studies import Study, parse_region
+
+LIGHT = 5000  # rows, up to which a study's are all kept
 
 
 class Problem(NamedTuple):
@@ -45,17 +49,17 @@ class _Chooser:
             [study for unit in units for study in [*unit, *self._selecting(unit)]], context.cache, context.panel
         )
         self.nothing = completed(pd.DataFrame({"snp": []}), "", ())
-        self.stacks = {name: Stack() for name in ("variants", "ld", "proxies", "companions", "backgrounds")}
+        self.stacks = {name: Stack() for name in ("variants", "ld", "proxies", "companions", "backgrounds", "z")}
         self.entries: list[Entry] = []
 
         has_region = any(each["region"] for each in self.settings.sets)
         windows = [parse_region(study.region) for unit in units for study in unit] if has_region else []
         self.spans = tuple(window[1:] for window in windows if window)
-        limits = [each["p"] for each in self.settings.sets if not each["region"]]
+        limits = [loosest_p(each) for each in self.settings.sets if not each["region"]]
         if context.panel is None and None in limits:
             self.candidates = Wanted(most=MOST_GIVEN_ROWS)
         else:
-            self.candidates = Wanted.rows_of([context.random], max(limits, default=None), self.spans)
+            self.candidates = Wanted.rows_of(context.sampled, max(filter(None, limits), default=None), self.spans)
 
     def _selecting(self, unit: Sequence[Study]) -> list[Study]:
         """The studies to select from, unless those are the exposure's own."""
@@ -76,7 +80,7 @@ class _Chooser:
             if not others and not self.settings.joint:
                 alone[number] = []
                 with self.context.guard(own):
-                    alone[number] = [_in_region(member) for member in self._read(unit, own, self.candidates)]
+                    alone[number] = [self._lightened(member) for member in self._read(unit, own, self.candidates)]
         selected = iter(self._select_each(alone))
         for number, (unit, (own, others)) in enumerate(zip(self.units, records, strict=True)):
             problems, members = list[Problem](), [(member, next(selected)) for member in alone.get(number, ())]
@@ -85,11 +89,34 @@ class _Chooser:
             self._add_unit(number, unit, problems, own, others)
 
         extras, sizes = stacked(self.stacks), [len(table) for table in self.stacks["variants"].tables]
-        table = extras.pop("variants").reindex(columns=[*COLUMNS, "dropped", "unsigned", "other_ids"])
+        table = extras.pop("variants").reindex(columns=[*COLUMNS, "dropped", "unsigned", "other_ids", "selection_z"])
         table = table.astype({"unsigned": "string", "other_ids": "string"})
         table = table.reset_index(drop=True).assign(group=np.repeat(np.arange(len(sizes)), sizes))
+        self._add_ld_scores(table)
         inputs = [own + others for own, others in records]
         return Piece(table, {"entries": self.entries, "inputs": inputs, "extras": [*extras]}, extras)
+
+    def _lightened(self, member: Member) -> Member:
+        """With its candidates, and without the many rows that were read only for its samples or for their noise."""
+        gwas, sets, samples = member.gwas, self.settings.sets, self.context.samples(member)
+        if self.context.panel is not None and len(gwas) > LIGHT and not self.spans:
+            kept = np.zeros(len(gwas), dtype=bool)
+            for each in sets:
+                if each["eta"] is None:
+                    kept |= gwas["neg_log10_p"].to_numpy() >= -math.log10(each["p"])
+                else:
+                    kept |= rerandomised(gwas, each["p"], each["eta"], self.settings.seed)
+            gwas = gwas[kept].reset_index(drop=True)
+        return member._replace(gwas=gwas, candidates=narrowed(gwas, parse_region(member.study.region)), samples=samples)
+
+    def _add_ld_scores(self, table: pd.DataFrame) -> None:
+        """For all the exposures at once, since it may take a pass over the whole panel."""
+        panel, scored = self.context.panel, np.array([each["ld_scores"] for each in self.settings.sets])
+        if panel is not None and scored.any():
+            wanted = np.flatnonzero(scored[table["group"] % len(scored)] & table["dropped"].isna())
+            rows, scores = panel.locate(completed(table.take(wanted), "", ()), strict=False), np.ones(len(table))
+            scores[wanted[rows >= 0]] = scores_of(panel, rows[rows >= 0])
+            table["ld_score"] = np.where(scored[table["group"] % len(scored)], scores, np.nan)
 
     def _add_unit(
         self, number: int, unit: Sequence[Study], problems: list[Problem], own: list[Record], others: list[Record]
@@ -118,7 +145,7 @@ class _Chooser:
             if each["region"] or panel is None or not members:
                 columns.append([None] * len(members))
             else:
-                columns.append(clump_each(tables, studies, each["p"], panel, self.settings))
+                columns.append(clump_each(tables, studies, each["p"], each["eta"], panel, self.settings))
         return [list(own) for own in zip(*columns, strict=True)]
 
     def _own_problems(self, members: list[tuple[Member, list[Selected | None]]]) -> list[Problem]:
@@ -150,7 +177,7 @@ class _Chooser:
         selections = {name: self._select(group, unit[0].region) for name, group in groups.items()}
         tables = [each.table for sets in selections.values() for each in sets if each is not None]
         proxies = [self._proxies(tables)] if joint else []
-        members = self._read(unit, own, Wanted.rows_of([*tables, *proxies, self.context.random], None, self.spans))
+        members = self._read(unit, own, Wanted.rows_of([*tables, *proxies, *self.context.sampled], None, self.spans))
         if joint:
             return [self._problem(members, selections[""], False)]
         for member in members if by_trait else ():
@@ -162,7 +189,11 @@ class _Chooser:
         """For each variant set that is not a whole region, which is the exposure's own."""
         tables = [narrowed(source.gwas, parse_region(source.study.region or region)) for source in sources]
         panel, sets = self.context.panel, self.settings.sets
-        return [None if each["region"] else select_jointly(tables, each["p"], panel, self.settings) for each in sets]
+
+        def selected(each: dict[str, Any]) -> Selected:  # only an exposure's own z-scores can be rerandomised
+            return Selected(self.nothing) if each["eta"] else select_jointly(tables, each["p"], panel, self.settings)
+
+        return [None if each["region"] else selected(each) for each in sets]
 
     def _problem(self, members: list[Member], selected: list[Selected | None], own_rows: bool) -> Problem:
         """`own_rows` says that the selected rows are the exposure's own, and have been checked against the panel."""
@@ -176,6 +207,8 @@ class _Chooser:
                 table = (
                     each.table if own_rows else _from_exposure(each.table, completed(first.gwas, "", ()), first.name)
                 )
+            if first.study.select and each is not None:  # the scan's settings say that exposures choose their own
+                table = table.assign(selection_z=0.0)
             if panel is not None and (each is None or not own_rows):
                 panel.check_frequencies(table)
             table = _trusted(table)
@@ -210,7 +243,9 @@ class _Chooser:
         entry["ld"] = {
             name: stacks["ld"].add(pd.DataFrame({"r": r.ravel()}))[0] for name, r in problem.matrices.items()
         }
-        entry["background"] = [stacks["backgrounds"].add(table) for table in self.context.backgrounds(members)]
+        samples = [self.context.samples(member) for member in members]
+        entry["background"] = [stacks["backgrounds"].add(own) for own, _ in samples if own is not None]
+        entry["z"] = [None if z is None else stacks["z"].add(pd.DataFrame({"z": z})) for _, z in samples]
         entry["companions"] = [stacks["companions"].add(_trusted(each.gwas)[list(COLUMNS)]) for each in members[1:]]
         if problem.proxies is not None:
             stacks["proxies"].add(problem.proxies)
@@ -222,10 +257,6 @@ class _Chooser:
 def _why_empty(variant_set: dict[str, Any], region: str | None) -> str:
     strength = "" if variant_set["region"] or variant_set["p"] is None else f" with a p up to {variant_set['p']:g}"
     return f"The exposure has no variant{strength}{f' in {region}' if region else ''}."
-
-
-def _in_region(member: Member) -> Member:
-    return member._replace(candidates=narrowed(member.gwas, parse_region(member.study.region)))
 
 
 def _window(member: Member) -> tuple[str, int, int]:

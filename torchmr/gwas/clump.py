@@ -72,6 +72,7 @@ class Clumped(NamedTuple):
 
     trait: np.ndarray
     leader: np.ndarray
+    r: np.ndarray  # each variant's correlation with its leader
     troubles: dict[int, str]  # the traits that cannot be matched to the panel
     absent: dict[int, str]  # those that have nothing in it
     notes: dict[int, str]
@@ -119,7 +120,7 @@ def clump_traits(table: pd.DataFrame, panel: Panel, r2: float, kb: float, missin
         for number in np.flatnonzero((indexed.count(open_ | ~absent) == 0) & (indexed.sizes > 0)).tolist()
     }
 
-    leader = leaders(planes, trait * (chrom.max(initial=0) + 2) + chrom, pos, open_, absent, r2, window)
+    leader, r = leaders(planes, trait * (chrom.max(initial=0) + 2) + chrom, pos, open_, absent, r2, window)
     followers = (leader >= 0) & (leader != np.arange(len(table)))
     mark(table, followers & (absent | absent[leader]), TOO_NEAR)
     mark(table, followers, IN_LD)
@@ -129,7 +130,7 @@ def clump_traits(table: pd.DataFrame, panel: Panel, r2: float, kb: float, missin
         if text := _lost_lead(table.take(own).reset_index(drop=True), chrom[own], pos[own], window):
             notes[number] = text
     theirs = Records.of(variants, np.where(absent, np.nan, frequency))
-    return Clumped(trait, leader, troubles, lacking, notes, indexed.records, theirs)
+    return Clumped(trait, leader, r, troubles, lacking, notes, indexed.records, theirs)
 
 
 @np.errstate(all="ignore")
@@ -175,9 +176,12 @@ def leaders(
     absent: np.ndarray,
     r2: float,
     window: float,
-) -> np.ndarray:
-    """For variants in order of strength, the index variant that takes each: maybe itself; -1 if not `open_`."""
-    leader, left = np.full(len(pos), -1), np.flatnonzero(open_)
+) -> tuple[np.ndarray, np.ndarray]:
+    """For variants in order of strength, the index variant that takes each, and their correlation.
+
+    That may be the variant itself, and is -1 for one that is not `open_`.
+    """
+    leader, r, left = np.full(len(pos), -1), np.zeros(len(pos)), np.flatnonzero(open_)
     place = np.where(open_, pd.factorize(group)[0] * 2.0**34 + pos, 0)
     left, window = left[np.argsort(place[left], kind="stable")], min(window, 2.0**32)
     while len(left):
@@ -187,11 +191,12 @@ def leaders(
         taken, near = left == lead, np.flatnonzero((left != lead) & (np.abs(place[left] - place[lead]) < window))
         for run in np.array_split(near, 1 + len(near) * planes[0].size // COMPARED_TOGETHER) if len(near) else ():
             first, second = lead[run], left[run]
-            linked = haplotype_r(planes[first], planes[second]) ** 2 >= r2 * (1 - 1e-12)
-            taken[run] = linked | absent[first] | absent[second]
+            unknown = absent[first] | absent[second]
+            r[second] = np.where(unknown, 0, haplotype_r(planes[first], planes[second]))
+            taken[run] = (r[second] ** 2 >= r2 * (1 - 1e-12)) | unknown
         leader[left[taken]] = lead[taken]
         left = left[~taken]
-    return leader
+    return leader, r
 
 
 def _lost_lead(table: pd.DataFrame, chrom: np.ndarray, pos: np.ndarray, window: float) -> str | None:

@@ -4,12 +4,13 @@ from collections.abc import Callable, Container, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from torchmr.gwas.harmonise import Harmoniser
+from torchmr.gwas.overlap import LEAST_VARIANTS, OverlapSample, overlap_variants
 from torchmr.gwas.panel import Panel
 from torchmr.gwas.reading import Member, Record, recording
 from torchmr.gwas.reference import PanelSource, random_variants
@@ -19,6 +20,13 @@ from torchmr.io.grid import Entry
 from torchmr.io.notes import collecting
 
 
+class Samples(NamedTuple):
+    """What a study has of the variants that are read from all."""
+
+    background: pd.DataFrame | None
+    z: np.ndarray | None
+
+
 @dataclass
 class Context:
     settings: Settings
@@ -26,7 +34,7 @@ class Context:
     cache: bool = False
     # With the files that were there when the work was planned, a failure is recorded with its study, and not raised.
     present: Container[str] | None = None
-    keep_random: Callable[[Callable[[], pd.DataFrame]], pd.DataFrame] = lambda draw: draw()
+    keep: Callable[[str, Callable[[], pd.DataFrame]], pd.DataFrame] = lambda kind, make: make()
 
     @cached_property
     def panel(self) -> Panel | None:
@@ -44,27 +52,44 @@ class Context:
 
         def draw() -> pd.DataFrame:
             assert self.panel is not None
-            drawn = random_variants(self.panel, settings.background, settings.seed)
+            drawn = random_variants(self.panel, settings.background, settings.seed, settings.unpruned)
             return drawn if "unpruned" in settings.backgrounds else drawn[drawn["pruned"]].reset_index(drop=True)
 
-        return completed(self.keep_random(draw), "", ())
+        return completed(self.keep("random", draw), "", ())
+
+    @cached_property
+    def overlap(self) -> OverlapSample | None:
+        panel = self.panel
+        if not self.settings.overlap or panel is None or len(panel) < LEAST_VARIANTS:
+            return None
+        variants = self.keep("ld_scores", lambda: overlap_variants(panel))
+        return OverlapSample(completed(variants, "", ())) if len(variants) >= LEAST_VARIANTS // 2 else None
+
+    @property
+    def sampled(self) -> list[pd.DataFrame | None]:
+        """The variants that are read from every study."""
+        return [self.random, None if self.overlap is None else self.overlap.variants.table]
 
     @cached_property
     def _to_panel(self) -> Harmoniser:
         assert self.random is not None
         return Harmoniser(self.random.assign(beta=0.0, se=1.0), "the panel", "drop")
 
-    def backgrounds(self, members: Sequence[Member]) -> list[pd.DataFrame]:
-        """Each study's effects on the background's variants, for the panel's alleles, so that any two studies agree."""
-        tables = []
-        for member in members if self.random is not None else ():
-            with collecting([]):
-                aligned = self._to_panel.align({"study": member.gwas})
-            places = np.flatnonzero(aligned.dropped.codes < 0)
-            rows = member.gwas.take(aligned.rows["study"][places])
-            beta = rows["beta"].to_numpy() * aligned.signs["study"][places]
-            tables.append(pd.DataFrame({"place": places.astype(np.int32), "beta": beta, "se": rows["se"].to_numpy()}))
-        return tables
+    def samples(self, member: Member) -> Samples:
+        if member.samples is not None:
+            return member.samples
+        return Samples(self._background(member.gwas), None if self.overlap is None else self.overlap.z_of(member.gwas))
+
+    def _background(self, gwas: pd.DataFrame) -> pd.DataFrame | None:
+        """A study's effects on the background's variants, for the panel's alleles, so that any two studies agree."""
+        if self.random is None:
+            return None
+        with collecting([]):
+            aligned = self._to_panel.align({"study": gwas})
+        places = np.flatnonzero(aligned.dropped.codes < 0)
+        rows = gwas.take(aligned.rows["study"][places])
+        beta = rows["beta"].to_numpy() * aligned.signs["study"][places]
+        return pd.DataFrame({"place": places.astype(np.int32), "beta": beta, "se": rows["se"].to_numpy()})
 
 
 class Stack:

@@ -10,6 +10,7 @@ import pandas as pd
 from torchmr.gwas.context import Context, Stack, describe, describe_failure, stacked
 from torchmr.gwas.harmonise import Alignment, Harmoniser, Reasons
 from torchmr.gwas.lookup import IndexedGwas
+from torchmr.gwas.overlap import Overlaps
 from torchmr.gwas.reading import Member, Reader, Record, new_record
 from torchmr.gwas.reference import StandIns
 from torchmr.gwas.variants import completed
@@ -60,9 +61,20 @@ class Finder:
             self.stand_ins = StandIns(pd.concat(proxies, ignore_index=True), context.panel, settings.palindromes)
             # A region has no proxies, even for a variant that is another set's instrument.
             self.replaceable = ~np.array([each["region"] for each in settings.sets])[self.group % len(settings.sets)]
+        self.overlaps, self.first_exposures = self._overlaps(chosen)
         self.probe = self._probe()
-        listed = [table, *proxies, context.random, None if self.probe is None else self.probe.table]
+        listed = [table, *proxies, *context.sampled, None if self.probe is None else self.probe.table]
         self.wanted = Wanted.rows_of(listed, first=0 if self.probe is None else FIRST_ROWS)
+
+    def _overlaps(self, chosen: Mapping[str, Piece]) -> tuple[Overlaps | None, dict[str, int]]:
+        """Also where each piece's exposures start among them."""
+        exposures, starts, sample = list[list[np.ndarray | None]](), dict[str, int](), self.context.overlap
+        for name, piece in chosen.items() if sample is not None else ():
+            starts[name], z = len(exposures), piece.extras["z"]["z"].to_numpy() if "z" in piece.extras else np.empty(0)
+            spans = (entry.get("z", [None]) for entry in piece.about["entries"])
+            exposures += [[span and z[slice(*span)] for span in own] for own in spans]
+        whole = any(each["ld_scores"] for each in self.context.settings.sets)
+        return None if sample is None else Overlaps(sample, exposures, whole), starts
 
     def _probe(self) -> IndexedGwas | None:
         if self.context.panel is None:
@@ -74,7 +86,7 @@ class Finder:
 
     def look_up(self, units: Sequence[Sequence[Study]]) -> Piece:
         reader = Reader([study for unit in units for study in unit], self.context.cache, self.context.panel, "outcome")
-        stacks, entries, inputs = {name: Stack() for name in ("records", "matches", "backgrounds")}, [], []
+        stacks, entries, inputs = {name: Stack() for name in ("records", "matches", "backgrounds", "overlaps")}, [], []
         for number, unit in enumerate(units):
             records, own = [new_record("outcome", study) for study in unit], list[Entry]()
             with self.context.guard(records):
@@ -94,7 +106,8 @@ class Finder:
         if "matches" in extras:
             extras["matches"] = extras["matches"].astype({"dropped": "category"})
         table = extras.pop("records", pd.DataFrame({"snp": []}))
-        return Piece(table, {"entries": entries, "inputs": inputs, "offsets": self.offsets}, extras)
+        about = {"entries": entries, "inputs": inputs, "offsets": self.offsets, "first_exposures": self.first_exposures}
+        return Piece(table, about, extras)
 
     def _read(self, reader: Reader, study: Study, record: Record) -> list[Member]:
         gwas, found = reader.whole(study, self.wanted)
@@ -153,6 +166,10 @@ class Finder:
             matches[f"sign_{place}"] = aligned.signs[name]
         entry = describe(unit, members, names)
         entry["first_match"] = stacks["matches"].add(pd.DataFrame(matches))[0]
-        entry["background"] = [stacks["backgrounds"].add(table) for table in self.context.backgrounds(members)]
+        samples = [self.context.samples(member) for member in members]
+        entry["background"] = [stacks["backgrounds"].add(own) for own, _ in samples if own is not None]
+        studies = [self.harmoniser.name, *self.companions, *names]
+        if self.overlaps and (found := self.overlaps.with_outcome([z for _, z in samples], studies)) is not None:
+            entry["first_overlap"] = stacks["overlaps"].add(found)[0]
         entry["troubles"] = [[*self.groups[group], text] for group, text in aligned.troubles.items()]
         return entry

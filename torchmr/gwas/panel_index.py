@@ -22,11 +22,11 @@ from torchmr.io.grid import PLACE
 from torchmr.io.gwas.values import chromosomes, first_and_other_ids, place_keys
 
 log = logging.getLogger("torchmr")
-LAYOUT = 1  # of the index; raising it makes every older one a miss
+LAYOUT = 2  # of the index; raising it makes every older one a miss
 KEPT_FROM = 1 << 22  # bytes of variant files; a smaller panel is indexed in a moment
 TEXTS = ("snp", "chrom", "effect_allele", "other_allele")
 SCHEMA = pa.schema([(name, pa.string()) for name in TEXTS])
-PER_VARIANT = {"pos": np.int32, "chrom": np.int32, "allele": np.uint8, "haploid": np.bool_}
+PER_VARIANT = {"pos": np.int32, "chrom": np.int32, "allele": np.uint8, "haploid": np.bool_, "cm": np.float64}
 
 
 class PanelIndex:
@@ -43,7 +43,7 @@ class PanelIndex:
         self.ids, self.places = (
             Index(*(array(f"{kind}_{part}") for part in Index._fields)) for kind in ("id", "place")
         )
-        self.pos, self.chrom, self.allele, self.haploid = map(array, PER_VARIANT)
+        self.pos, self.chrom, self.allele, self.haploid, self.cm = map(array, PER_VARIANT)
         self.starts, self.several = array("starts"), array("several")
         self.chromosomes = pd.Index(array("chromosomes"), dtype="string")
         file = folder / "texts.arrow"
@@ -136,6 +136,7 @@ def _variants(path: Path) -> Iterator[pd.DataFrame]:
             snp, other_ids = first_and_other_ids(table.cells("id").astype("string"))
             columns = {"snp": snp, "other_ids": other_ids, "chrom": chromosomes(raw), "pos": pos.astype(np.int64)}
             columns |= {"haploid": raw.isin(["X", "x", "23", "chrX", "chr23"]), "allele": 1}
+            columns["cm"] = np.nan_to_num(table.numbers("cm")) if "cm" in table else 0.0
             frame = pd.DataFrame(columns | {"effect_allele": table.cells("alt"), "other_allele": table.cells("ref")})
             if ".pvar" in path.suffixes and pc.any(pc.match_substring(pa.array(table.cells("alt")), ",")).as_py():
                 frame = frame.assign(effect_allele=frame["effect_allele"].str.split(",")).explode("effect_allele")

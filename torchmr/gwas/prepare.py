@@ -68,6 +68,8 @@ def prepare(
         How many random variants of the panel to draw for a background, before they are pruned for LD.
     ld_matrix : bool
         Also give the instruments' signed correlations, as is always done if `r2` or `kb` leaves them correlated.
+    rho : float, optional
+        The correlation of the studies' errors from sample overlap, 0 for none. By default it is estimated if it can be.
     proportion, stages : optional
         For int2MR and FLOW-MR, so that a fit need not be told again.
 
@@ -120,6 +122,7 @@ def prepare_studies(
     ld_matrix: bool = False,
     proportion: Mapping[str, float] | None = None,
     stages: Sequence[float] | None = None,
+    rho: float | None = None,
     seed: int = defaults.SEED,
     cache: bool = False,
 ) -> Prepared:
@@ -127,11 +130,11 @@ def prepare_studies(
     models = as_methods(methods)
     kind: type[Batch] = Traits if len(exposures) > 1 or stages else GroupedPairs if proportion else Pairs
     kind = data_kind(models) if models else kind
-    relations = make_relations(kind, proportion, None, stages)
+    relations = make_relations(kind, proportion, None, stages, None, rho)
     # Until the methods are known, several outcomes lie side by side, from where either kind of fit can take them.
     joint, grouped = kind is Traits, kind is GroupedPairs or (len(outcomes) > 1 and not models)
     choices: dict[str, Any] = {"p": p, "r2": r2, "kb": kb, "missing": missing, "palindromes": palindromes}
-    choices |= {"proxy_r2": proxy_r2, "background": background, "seed": seed}
+    choices |= {"proxy_r2": proxy_r2, "background": background, "seed": seed, "overlap_stated": rho is not None}
     choices["select"] = [asdict(study) for study in select or ()]
     needs = [model.needs for model in models]
     settings = Settings.make(needs, panel is not None, joint=joint, grouped=grouped, ld_matrix=ld_matrix, **choices)
@@ -151,10 +154,15 @@ def prepare_studies(
         columns["outcome"] = outcomes[0].name
     tables = {role: _finished(table, grid, joint, side_by_side, columns) for role, table in tables.items()}
     for place, variant_set in enumerate(settings.sets):
+        if rho is not None:
+            tables[set_role(place)] = tables[set_role(place)].assign(rho=rho).drop(columns="rho_se", errors="ignore")
         if variant_set["ld"] and context.panel is not None:
             tables[ld_role(place)] = correlations(tables[set_role(place)], context.panel, palindromes, missing)
     main = tables[set_role(0)]
     main.attrs["dropped"] = log_dropped(main[~main["dropped"].isin([NO_VARIANTS])])
+
+    if settings.overlap and rho is None:
+        _log_overlap(main)
 
     record = {
         "torchmr": __version__,
@@ -172,6 +180,14 @@ def prepare_studies(
         inputs += [{"role": "panel", "name": file.name, "file": absolute(file), "sha256": None} for file in files]
     record |= {"dropped": main.attrs["dropped"], "inputs": inputs}
     return Prepared(tables, record)
+
+
+def _log_overlap(table: pd.DataFrame) -> None:
+    found = table.filter(regex="^rho").dropna(how="all").drop_duplicates()
+    if found.empty:
+        log.info("Only genome-wide files, with such a panel, can show sample overlap. If you know it, state rho.")
+    elif len(found) == 1 and "rho" in found:
+        log.info("Sample overlap correlates the errors by %.3f (se %.3f).", *found[["rho", "rho_se"]].iloc[0])
 
 
 def _unnamed(study: Study, side: str, together: bool) -> Study:
@@ -249,6 +265,6 @@ def _finished(
         if not together and traits[0].name:
             table.insert(0, side, pd.Index([trait.name for trait in traits]).take(places))
         if side in columns:
-            own = [name for name in table.columns if name.endswith(f"_{side}")]
+            own = [name for name in table.columns if name.endswith(f"_{side}") and not name.startswith("ldsc_")]
             table = table.rename(columns={name: name.removesuffix(side) + columns[side] for name in own})
     return table.astype({name: "string" for name in table if table[name].dtype.kind == "O"})

@@ -34,6 +34,7 @@ class Member(NamedTuple):
     scale: str | None
     identity: list[Any]  # which is the same only for the same numbers
     candidates: Any = None  # for an exposure, its rows that are within its region
+    samples: Any = None  # its background and its z-scores for overlap, once the rows behind them are let go
 
 
 def new_record(role: str, study: Study) -> Record:

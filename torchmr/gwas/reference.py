@@ -136,13 +136,17 @@ class StandIns:
         )
 
 
-def random_variants(panel: PanelSource, count: int, seed: int = 0) -> pd.DataFrame:
-    """Up to `count` of the panel's variants, drawn at random. Those marked `pruned` are not in LD."""
+def random_variants(panel: PanelSource, count: int, seed: int = 0, further: int = 0) -> pd.DataFrame:
+    """Up to `count` of the panel's variants, drawn at random. Those marked `pruned` are not in LD.
+
+    A `further` draw adds variants without changing which are marked.
+    """
     panel = Panel.open(panel)
-    rows = np.random.default_rng(seed).choice(len(panel), min(count, len(panel)), replace=False)
+    generator = np.random.default_rng(seed)
+    rows = generator.choice(len(panel), min(count, len(panel)), replace=False)
     every = np.ones(len(rows), dtype=bool)
     leader = leaders(
         panel.planes(rows)[0], panel.chrom[rows], panel.pos[rows], every, ~every, BACKGROUND_R2, 1000 * BACKGROUND_KB
-    )
-    order = np.argsort(rows)
-    return panel.variants(rows[order]).assign(pruned=leader[order] == order).reset_index(drop=True)
+    )[0]
+    drawn = np.union1d(rows, generator.choice(len(panel), min(further, len(panel)), replace=False))
+    return panel.variants(drawn).assign(pruned=np.isin(drawn, rows[leader == np.arange(len(rows))]))

@@ -19,12 +19,14 @@ class Settings:
     palindromes: Any
     proxy_r2: float | None
     seed: int
-    sets: list[dict[str, Any]]  # each has a name, a p, whether it is a region, and whether it gets its LD
+    sets: list[dict[str, Any]]  # each has a name, a p, an eta, and whether it is a region and gets its LD and LD scores
     background: int  # how many variants are drawn
     backgrounds: list[str]  # their kinds
     select: list[dict[str, Any]]  # the studies to select from, if not the exposure's own
     joint: bool  # whether the exposures are one problem
     grouped: bool  # whether the outcomes are
+    overlap: bool  # whether it is estimated
+    unpruned: int  # how many variants an unpruned background has
 
     @classmethod
     def make(
@@ -44,19 +46,27 @@ class Settings:
         joint: bool,
         grouped: bool,
         ld_matrix: bool = False,
+        overlap_stated: bool = False,
     ) -> "Settings":
         """Checked settings that give each method what it needs. By default, there is a background if one is used."""
         p = defaults.P if p is None and has_panel else p
         p = None if p is None else between("p", p, 1e-320, 1, ends=True)
-        sets: dict[str, dict[str, Any]] = {
-            each.variant_set: {"p": each.p or p, "region": each.region, "ld": each.ld == "required"}
-            for each in sorted(needs, key=lambda each: each.variant_set != INSTRUMENTS) or [Needs()]
-        }
+        needs, sets = needs or [Needs(overlap=True)], dict[str, dict[str, Any]]()
+        for each in sorted(needs, key=lambda each: each.variant_set != INSTRUMENTS):
+            own = {"p": each.p or p, "eta": each.eta, "region": each.region, "ld": each.ld == "required"}
+            sets.setdefault(each.variant_set, own | {"ld_scores": False})["ld_scores"] |= (
+                "ld_score" in each.optional_columns
+            )
+        scored = any(each["ld_scores"] for each in sets.values())
+        overlap = has_panel and (scored or (any(each.overlap for each in needs) and not overlap_stated))
+        if any(each.eta for each in needs) and (select or not has_panel):
+            raise ValueError("Rerandomised instruments are chosen from the exposure's own GWAS, with a panel (--ld).")
         next(iter(sets.values()))["ld"] |= ld_matrix
         r2, kb = between("r2", r2, 0, 1, ends=True), between("kb", kb, 0, math.inf)
         if has_panel and not Selection("exposure", p, r2, kb).independent:
             sets = {name: each | {"ld": each["ld"] or not each["region"]} for name, each in sets.items()}
         kinds: list[str] = sorted({each.background for each in needs if each.background})
+        unpruned = defaults.UNPRUNED_VARIANTS if background is None else background
         if background is None:
             background = defaults.BACKGROUND_VARIANTS if kinds and has_panel else 0
         if not has_panel:
@@ -82,4 +92,6 @@ class Settings:
             select,
             joint,
             grouped,
+            overlap,
+            unpruned if background and "unpruned" in kinds else 0,
         )

@@ -41,6 +41,12 @@ def normal_log_p(z: Tensor) -> Tensor:
     return torch.special.erfcx(scaled).log() - scaled.square()
 
 
+def normal_z(log_p: Tensor) -> Tensor:
+    """The inverse of `normal_log_p`."""
+    far = (-2 * log_p - (-math.pi * log_p).log()).sqrt()
+    return torch.where(log_p < math.log(UNDERFLOW), far, torch.special.ndtri(log_p.exp() / 2).abs())
+
+
 @_opaque
 def chi2_log_p(statistic: Tensor, df: Tensor) -> Tensor:
     """log P(χ²(df) > statistic)."""

@@ -23,6 +23,7 @@ EXPOSURES, OUTCOMES = "exposures", "outcomes"
 PLACE = ("snp", "chrom", "pos", "effect_allele", "other_allele")
 VALUES = ("beta", "se", "eaf", "neg_log10_p", "n")
 PROXY = ("proxy_snp", "proxy_r2", "proxy_alleles")
+RECORDED = ("selection_z", "ld_score")
 Entry = dict[str, Any]  # one exposure or outcome, as a piece describes it
 
 
@@ -212,6 +213,28 @@ class Grid:
                 values[name] = pd.api.extensions.take(records[name].array, rows, allow_fill=True)
         return oriented(values, sign)
 
+    def overlap(self, pairs: np.ndarray, segment: Segment) -> dict[str, np.ndarray]:
+        """What LD score regression found for each of a segment's pairs, in an instrument table's columns."""
+        if "first_overlap" not in segment.entry:
+            return {}
+        exposures, starts = (
+            pairs[segment.pairs] % len(self.exposures),
+            self.about(OUTCOMES, segment.piece)["first_exposures"],
+        )
+        codes, names = self._piece_codes
+        rows = np.array([starts.get(name, 0) for name in names])[codes[exposures]] + self._places_in_pieces[exposures]
+        table = self.table("overlaps", segment.piece)
+        return {str(name): values.to_numpy()[segment.entry["first_overlap"] + rows] for name, values in table.items()}
+
+    @cached_property
+    def _places_in_pieces(self) -> np.ndarray:
+        return np.array([place for *_, place in self._exposure_places])
+
+    def recorded(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """The `RECORDED` columns that some rows of `variants` have."""
+        found = {name: self.variants[name].to_numpy(float)[rows] for name in RECORDED if name in self.variants}
+        return {name: values for name, values in found.items() if not np.isnan(values).all()}
+
     def dropped(self, segment: Segment) -> pd.Categorical:
         reasons: Any = self.table("matches", segment.piece)["dropped"].array
         return reasons.take(segment.matches)
@@ -259,6 +282,8 @@ class Grid:
             columns |= {f"{key}_{name}": spread(cells) for key, cells in values.items()} | _scale(
                 name, scales[study + 1]
             )
+        columns |= self.recorded(ranges(starts, sizes))
+        columns |= {name: values.repeat(sizes) for name, values in self.overlap(pairs, segment).items()}
         earlier, matches = pd.Series(pd.array(rows["dropped"].array, "str")), self.table("matches", segment.piece)
         reasons = {"dropped": "dropped"} | {f"dropped_{name}": f"dropped_{study}" for study, name in enumerate(others)}
         for column, stored in reasons.items():
@@ -323,7 +348,7 @@ class _Chosen:
             first_group[piece], self.kept_starts[piece] = count, kept
             count += len(grid.about(EXPOSURES, piece)["entries"]) * len(grid.plan.sets)
             kept += int(tables[-1]["dropped"].isna().sum())
-        table = pd.concat([each[[*COLUMNS, "dropped"]] for each in tables], ignore_index=True)
+        table = pd.concat([each.filter([*COLUMNS, "dropped", *RECORDED]) for each in tables], ignore_index=True)
         texts = [name for name in (*PLACE, "dropped") if name != "pos"]
         self.table = table.astype(dict.fromkeys(texts, "str")).astype(
             dict.fromkeys(texts, "category") | {"pos": "Int64"}

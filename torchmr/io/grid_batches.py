@@ -54,10 +54,13 @@ class GridBatches:
             for number, study in enumerate(self.studies[1:]):
                 for name, values in grid.looked_up(segment, number, NUMBERS).items():
                     numbers[f"{name}_{study}"][rows] = values
+            for name, values in grid.overlap(pairs[places], segment).items():
+                numbers.setdefault(canonical(name), np.full(len(used), np.nan))[rows] = values.repeat(sizes[own])
 
         self.used[variant_set], chosen = used, grid.kept[ranges(starts, sizes)[used]]
         numbers = {name: values[used] for name, values in numbers.items()}
         numbers |= {f"{name}_{self.studies[0]}": grid.variants[name].to_numpy()[chosen] for name in NUMBERS}
+        numbers |= grid.recorded(chosen)
         numbers["pos"] = grid.variants["pos"].array.take(chosen).to_numpy(float, na_value=np.nan)
         labels = dict(self.labels)
         for name in VARIANT_LABELS:

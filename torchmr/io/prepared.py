@@ -254,6 +254,8 @@ def selection_of(settings: Mapping[str, Any], place: int) -> Selection:
         return Selection("region")
     if settings["panel"] is None:
         return Selection("given", variant_set["p"])
+    if variant_set.get("eta"):
+        return Selection("rerandomised", variant_set["p"], settings["r2"], settings["kb"], variant_set["eta"])
     return Selection("separate" if settings["select"] else "exposure", variant_set["p"], settings["r2"], settings["kb"])
 
 
@@ -279,6 +281,8 @@ def _renamed(table: Table, study: str, side: str) -> Table:
 def _one_outcome(table: Table, name: str) -> pd.DataFrame:
     """A variant that another outcome lacks still serves this one."""
     frame = _renamed(table, name, "outcome").frame.assign(outcome=name)
+    if (overlap := table.first_of([canonical(f"rho_exposure_{name}")])) is not None:
+        frame = frame.assign(rho=table.numbers(overlap), rho_se=table.numbers(overlap.replace("rho", "rho_se", 1)))
     return frame.assign(dropped=frame[f"dropped_{name}"]) if f"dropped_{name}" in frame else frame
 
 

@@ -8,12 +8,15 @@ import pandas as pd
 
 from torchmr.data.batch import Batch
 from torchmr.data.grouped import GroupedPairs
+from torchmr.data.options import between
+from torchmr.data.pairs import Pairs
 from torchmr.data.ragged import VariantRows
 from torchmr.data.table import Table
 from torchmr.data.traits import Traits
 from torchmr.io.tables import read_correlations
 
 ALLOWED: dict[type, tuple[str, ...]] = {
+    Pairs: ("rho",),
     GroupedPairs: ("proportion", "noise_corr"),
     Traits: ("traits", "stages", "noise_corr"),
 }
@@ -25,8 +28,9 @@ def make_relations(
     traits: Sequence[str] | None = None,
     stages: Sequence[float] | None = None,
     noise_corr: Any = None,
+    rho: float | None = None,
 ) -> dict[str, Any]:
-    options = {"proportion": proportion, "traits": traits, "stages": stages, "noise_corr": noise_corr}
+    options = {"proportion": proportion, "traits": traits, "stages": stages, "noise_corr": noise_corr, "rho": rho}
     given = {option: value for option, value in options.items() if value is not None}
     for option in (option for option in given if option not in ALLOWED.get(kind, ())):
         raise ValueError(f"--{option.replace('_', '-')} does not apply to a method that takes {kind.__name__}.")
@@ -35,6 +39,7 @@ def make_relations(
     plain: dict[str, Any] = {
         "proportion": lambda shares: {str(name): float(share) for name, share in shares.items()},
         "traits": list,
+        "rho": lambda value: between("rho", value, -1, 1),
         "stages": lambda values: list(map(float, values)),
         "noise_corr": lambda matrix: pd.DataFrame(matrix).to_dict("split"),
     }

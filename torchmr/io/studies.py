@@ -150,6 +150,17 @@ def selection_studies(given: Studies | None, columns: Mapping[str, Any]) -> list
     return [replace(study, columns={**columns, **study.columns}) for study in studies and _named(studies, "selection")]
 
 
+def listed_studies(files: Studies, columns: Mapping[str, Any], options: Mapping[str, Mapping[str, Any]]) -> list[Study]:
+    """Studies that have no role. `options` are by name, or under "" for all."""
+    if not (studies := list(_listed(files))):
+        raise TableError("Give one or more GWAS files.")
+    studies = _named(studies, "file")
+    for name in set(options) - {"", *(study.name for study in studies)}:
+        raise ValueError(f"There are options for {name}, which is not a study's name.")
+    shared = {**options.get("", {}), "columns": {**columns, **options.get("", {}).get("columns", {})}}
+    return by_sample([study.with_defaults(options.get(study.name, {})).with_defaults(shared) for study in studies])
+
+
 def _listed(given: Studies | None) -> Iterator[Study]:
     if isinstance(given, pd.DataFrame):
         yield from (study for _, study in _manifest(Table.from_frame(given), Path()))

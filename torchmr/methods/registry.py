@@ -10,12 +10,15 @@ from torchmr.data.grouped import GroupedPairs
 from torchmr.data.traits import Traits
 from torchmr.engine.driver import data_class
 from torchmr.engine.method import Method
+from torchmr.methods.cause.method import CAUSE
 from torchmr.methods.flowmr.method import FlowMR
 from torchmr.methods.int2mr.method import Int2MR
 from torchmr.methods.lova.method import LOVA
 from torchmr.methods.multivariable.regression import MultivariableEgger, MultivariableIVW
 from torchmr.methods.pcmr.method import PCMR
+from torchmr.methods.univariable.apss import APSS
 from torchmr.methods.univariable.cml import CML
+from torchmr.methods.univariable.conditional import Conditional
 from torchmr.methods.univariable.conmix import ConMix
 from torchmr.methods.univariable.debiased import DebiasedIVW
 from torchmr.methods.univariable.egger import Egger
@@ -24,6 +27,7 @@ from torchmr.methods.univariable.median import WeightedMedian
 from torchmr.methods.univariable.mode import SimpleMode, WeightedMode
 from torchmr.methods.univariable.presso import PRESSO
 from torchmr.methods.univariable.raps import RAPS
+from torchmr.methods.univariable.rivw import RIVW
 from torchmr.methods.univariable.two_stage import TwoStage
 
 _CLASSES: tuple[type[Method], ...] = (
@@ -37,6 +41,10 @@ _CLASSES: tuple[type[Method], ...] = (
     ConMix,
     CML,
     PRESSO,
+    Conditional,
+    RIVW,
+    CAUSE,
+    APSS,
     PCMR,
     LOVA,
     Int2MR,

@@ -5,6 +5,7 @@ pairs, `pair=` is a position or (exposure, outcome).
 """
 
 from torchmr.plot._bayes import groups, paths, traces
+from torchmr.plot._ldsc import correlations
 from torchmr.plot._mixtures import bootstrap, clusters, direct_effects, valid_set
 from torchmr.plot._pair import forest, funnel, leave_one_out, scatter
 from torchmr.plot._scan import heat_map, volcano
@@ -13,6 +14,7 @@ from torchmr.plot._sensitivity import sensitivity
 __all__ = [
     "bootstrap",
     "clusters",
+    "correlations",
     "direct_effects",
     "forest",
     "funnel",

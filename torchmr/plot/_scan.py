@@ -17,8 +17,12 @@ LARGEST_Z = 10
 
 def _tests(result: Source, method: str | None, term: str | None, fdr: float) -> tuple[pd.DataFrame, str]:
     table = rows_of(result)[0]
-    method = table["method"].iloc[0] if method is None and len(table) else method
-    rows = table[table["method"] == method]
+    if method is None and "problem" not in table:
+        rows = table[table["method"] == table.groupby(["exposure", "outcome"])["method"].transform("first")]
+        method = " or ".join(rows["method"].unique())
+    else:
+        method = table["method"].iloc[0] if method is None and len(table) else method
+        rows = table[table["method"] == method]
     rows = rows[rows["term"] == (rows["term"].iloc[0] if term is None and len(rows) else term)]
     if "problem" in rows:  # the effects on each problem's last trait
         rows = rows[on_outcome(rows, rows["problem"])]
@@ -43,7 +47,7 @@ def heat_map(
 ) -> Axes:
     """Signed z-scores, which unlike estimates compare across units, for up to `most` exposures and outcomes.
 
-    By default it shows the first method's main term. A + or − marks a pair within the false discovery rate.
+    By default it shows each pair's first row. A + or − marks a pair within the false discovery rate.
     """
     rows, name = _tests(result, method, term, fdr)
     totals = rows["exposure"].nunique(), rows["outcome"].nunique()

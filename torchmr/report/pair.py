@@ -10,7 +10,7 @@ from torchmr import plot
 from torchmr.analysis import checks
 from torchmr.data.declarations import REGION, Picture
 from torchmr.data.status import Status
-from torchmr.data.summary import NO_VALUE, Remarks, Row, number, probability, sections
+from torchmr.data.summary import NO_VALUE, Remarks, Row, method_label, number, probability, sections
 from torchmr.engine.method import Method
 from torchmr.io.folder import ResultsFolder
 from torchmr.methods.registry import labelled_class
@@ -81,7 +81,7 @@ def _estimates(table: pd.DataFrame) -> list[list[str]]:
 
     network = "problem" in table
     columns: dict[Any, Any] = {
-        "method": lambda row: row["method"],
+        "method": method_label,
         "term": lambda row: f"{row['term']} {row['exposure']} → {row['outcome']}" if network else row["term"],
         "variants": lambda row: _cell(row["n_snps"]),
         "estimate": lambda row: number(row["estimate"]),

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from torchmr import plot
+from torchmr.data.result import leading
 from torchmr.report.pair import shown_values
 from torchmr.report.pictures import picture
 
@@ -14,8 +15,8 @@ MOST_ROWS = 500_000  # about 35 MB of page
 
 
 def strongest(table: pd.DataFrame, count: int) -> list[int]:
-    """The pairs with the smallest p under the first method, or the largest answer if it has no test."""
-    first = table[(table["method"] == table["method"].iloc[0]) & (table["term"] == table["term"].iloc[0])]
+    """The pairs with the smallest p in their first row, or the largest answer if it has no test."""
+    first = table[leading(table, table["pair"])]
     ranked_by = "neg_log10_p" if first["neg_log10_p"].notna().any() else next(iter(shown_values(first)), "neg_log10_p")
     return first.groupby("pair")[ranked_by].max().dropna().nlargest(count).index.tolist()
 
@@ -23,7 +24,7 @@ def strongest(table: pd.DataFrame, count: int) -> list[int]:
 def overview(table: pd.DataFrame) -> dict[str, Any]:
     statuses = table.drop_duplicates(["pair", "method"]).groupby("method", sort=False)["status"].value_counts()
     drawn: list[tuple[Any, str]] = [
-        (plot.heat_map, "Signed z-scores of the first method. Grey pairs have no estimate."),
+        (plot.heat_map, "Signed z-scores of each pair's first row. Grey pairs have no estimate."),
         (plot.volcano, "The same pairs' estimates and p-values."),
     ]
     rows = table if len(table) <= MOST_ROWS else table.loc[table["neg_log10_p"].fillna(-1).nlargest(MOST_ROWS).index]

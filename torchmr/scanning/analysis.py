@@ -21,6 +21,7 @@ class Analysis:
     seed: int
     layout: dict[str, Any]
     source: dict[str, Any]
+    correct_selection: bool = False
 
     @cached_property
     def tiers(self) -> dict[str, dict[str, Method]]:

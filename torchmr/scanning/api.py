@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 
 from torchmr import defaults
-from torchmr.analysis.fitting import Choices, plan_table, table_methods
+from torchmr.analysis.fitting import Choices, check_correctable, plan_table, table_methods
 from torchmr.data.grouped import GroupedPairs
 from torchmr.data.options import between, seed_number, whole_number
 from torchmr.data.table import Table
@@ -68,6 +68,8 @@ def scan(
     traits: Sequence[str] | None = None,
     stages: Sequence[float] | None = None,
     noise_corr: Any = None,
+    rho: float | None = None,
+    correct_selection: bool = False,
     ld_matrix: File | None = None,
     seed: int = defaults.SEED,
     device: str | torch.device = defaults.DEVICE,
@@ -99,9 +101,9 @@ def scan(
     instruments
         Instead of GWAS files, one instrument table, or what `prepare` gives.
     methods
-        Names or configured modules, for every pair. By default IVW and Egger.
+        Names or configured modules, for every pair. By default `conditional`, IVW and Egger.
     follow_up, follow_p, follow_fdr
-        Further methods, for the pairs that pass under the first method. By default at a false discovery rate of 5%.
+        Further methods, for the pairs that pass under their first row. By default at a false discovery rate of 5%.
     background
         For the methods that use one: how many random variants to draw from the files (0 draws none), or beside
         `instruments`, a table of them.
@@ -109,6 +111,8 @@ def scan(
         For int2MR: each outcome study's share of group 1, by name.
     traits, stages
         For FLOW-MR and multivariable MR. From files, the traits are all the exposures in order, and then an outcome.
+    rho, correct_selection
+        As for `fit`. From genome-wide files, each pair's `rho` is estimated unless it is stated.
     cache
         Keep Parquet copies of the files in the user's cache folder, for quick later scans.
     shard
@@ -122,7 +126,7 @@ def scan(
     load
         False returns the `ResultsFolder` instead, for a table too large for memory.
     """
-    related = {"proportion": proportion, "traits": traits, "stages": stages, "noise_corr": noise_corr}
+    related = {"proportion": proportion, "traits": traits, "stages": stages, "noise_corr": noise_corr, "rho": rho}
     choices: dict[str, Any] = {"p": p, "r2": r2, "kb": kb, "missing": missing, "palindromes": palindromes}
     choices["proxy_r2"] = proxy_r2
     second = as_methods(follow_up)
@@ -134,9 +138,12 @@ def scan(
         first = as_methods(usual_methods(None, **related) if methods is None else methods)
         sides = gather(exposures, outcomes, manifest, columns or {}, region, options)
         choices |= {"background": 0 if noise_corr is not None else background, "seed": seed}
+        choices["overlap_stated"] = rho is not None or noise_corr is not None
         choices["select"] = [asdict(study) for study in selection_studies(select, columns or {})]
         relations, source = _file_settings(first and first + second, sides, ld, related, choices)
-        planner = FilePlanner(Analysis(described(first), described(second), *limits, relations, source), *sides)
+        planner = FilePlanner(
+            Analysis(described(first), described(second), *limits, relations, source, correct_selection), *sides
+        )
     else:
         usual = (None, defaults.R2, defaults.KB, defaults.MISSING, defaults.PALINDROMES, None)
         for_files = (exposures, outcomes, manifest, ld, select, region)
@@ -144,11 +151,14 @@ def scan(
             raise ValueError("An instrument table is fitted as it is, without GWAS files, a panel or their options.")
         prepared = Prepared.of(instruments, columns, options, background=background, ld_matrix=ld_matrix)
         prepared, first, relations = plan_table(prepared, methods, second, scan=True, **related)
-        analysis = Analysis(described(first), described(second), *limits, relations, described_source(prepared))
+        analysis = Analysis(
+            described(first), described(second), *limits, relations, described_source(prepared), correct_selection
+        )
         planner = TablePlanner(analysis, prepared)
 
     if second and first[0].shows.values and "pvalue" not in first[0].shows.values:
         raise ValueError(f"The first method chooses the pairs for a follow-up, and {first[0].name} has no p-value.")
+    check_correctable(first + second if correct_selection else ())
     choose_device(device)
     path, share, resources = Path(absolute(out)), _share(shard), Resources(str(device), cache)
     scheduler = "local" if workers is not None and scheduler is None else scheduler

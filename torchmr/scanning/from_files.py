@@ -40,7 +40,7 @@ class FileSource(Source):
         self.plan, self.disk = GridPlan(**store.settings["grid"]), DiskShelf(store.path)
         self.settings = Settings(**{field.name: analysis.source[field.name] for field in fields(Settings)})
         present = {file for file, state in store.settings["file_states"].items() if state}
-        self.context = Context(self.settings, analysis.source["panel"], cache, present, self._keep_random)
+        self.context = Context(self.settings, analysis.source["panel"], cache, present, self._keep)
         self.grid = Grid(self.plan, self)
         self._exposure_pieces, self._look_ups = list(self.plan.exposure_pieces), list(self.plan.look_ups)
         self.preparations, self.readings = len(self._exposure_pieces), len(self._look_ups)
@@ -120,14 +120,17 @@ class FileSource(Source):
         chosen = {}
         for piece in pieces:
             about = self.grid.about(EXPOSURES, piece)
-            extras = {name: self.table(name, piece) for name in about["extras"] if name in ("proxies", "companions")}
+            extras = {
+                name: self.table(name, piece) for name in about["extras"] if name in ("proxies", "companions", "z")
+            }
             chosen[piece] = Piece(self.table(EXPOSURES, piece), about, extras)
         return Finder(chosen, self.context)
 
-    def _keep_random(self, draw: Callable[[], pd.DataFrame]) -> pd.DataFrame:
+    def _keep(self, kind: str, make: Callable[[], pd.DataFrame]) -> pd.DataFrame:
+        """A table of variants that all of the folder's runs share."""
         name = self.store.settings["random"]
-        self.store.once(self.disk.path("random", name), lambda: Piece(draw(), {}))
-        return self.disk.table("random", name)
+        self.store.once(self.disk.path(kind, name), lambda: Piece(make(), {}))
+        return self.disk.table(kind, name)
 
     @cached_property
     def _exposures(self) -> pd.DataFrame:

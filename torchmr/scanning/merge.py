@@ -73,6 +73,7 @@ def _schema(files: list[Path]) -> pa.Schema:
 
 def _corrections(scan: Scan, files: dict[str, list[Path]]) -> tuple[dict[Path, np.ndarray], dict[str, Any], np.ndarray]:
     """Each file's adjusted p-values, within a method and term; the counts of statuses; and the answered pairs."""
+    unknown = 0
     families: dict[tuple[str, str, bool], int] = {}
     codes, pvalues, with_answers, statuses, failed = [], [], [], Counter[Any](), 0
     for file in (every := [*files[FIT], *files[FOLLOW]]):
@@ -86,6 +87,9 @@ def _corrections(scan: Scan, files: dict[str, list[Path]]) -> tuple[dict[Path, n
         codes.append(np.array([families.setdefault(key, len(families)) for key in keys], dtype=np.int32)[own])
         pvalues.append(table["pvalue"].mask(table["se"] == 0).to_numpy())  # an effect that is 0 by design is no test
         statuses.update(table.drop_duplicates(["pair", "method"]).value_counts(["method", "status"]).to_dict())
+        if "overlap" in pq.read_schema(file).names and file in files[FIT]:
+            doubted = read_parquet(file, ["overlap"])["overlap"].to_pandas().eq("unknown") & answered(table)
+            unknown += table["pair"][doubted].nunique()
         failed += table["pair"][table["status"] == Status.INPUT_ERROR.label].nunique()
     family, p = np.concatenate(codes), np.concatenate(pvalues)
     both = np.empty((2, len(p)))
@@ -101,7 +105,7 @@ def _corrections(scan: Scan, files: dict[str, list[Path]]) -> tuple[dict[Path, n
     for (method, status), count in sorted(statuses.items()):
         counts.setdefault(method, {})[status] = count
     split = np.split(both, np.cumsum([len(each) for each in codes[:-1]], dtype=int), axis=1)
-    totals = {"statuses": counts, "failed_pairs": failed}
+    totals = {"statuses": counts, "failed_pairs": failed, "overlap_unknown": unknown}
     return dict(zip(every, split, strict=True)), totals, np.concatenate(with_answers)
 
 

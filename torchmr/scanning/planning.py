@@ -63,7 +63,7 @@ class FilePlanner:
         exposures, outcomes = (len(units) for units in self.units.values())
         check_pairs(exposures * outcomes)
         sizes = {"pairs": exposures * outcomes, "pairs_per_part": exposures, "variants": TYPICAL_VARIANTS}
-        return sizes | {"background": self.given["background"]}
+        return sizes | {"background": self.given["background"] + self.given["unpruned"]}
 
     def preview(self) -> pd.DataFrame:
         """Each file's `role`, `name`, `format` and any `problem`, from its first rows."""

@@ -17,7 +17,7 @@ from torchmr.analysis.diagnostics import overview
 from torchmr.analysis.fitting import fit_each
 from torchmr.analysis.multiplicity import passing
 from torchmr.data.pairs import Pairs
-from torchmr.data.result import Result, on_outcome, table_and_pairs
+from torchmr.data.result import Result, leading, on_outcome, table_and_pairs
 from torchmr.engine.driver import make_plan
 from torchmr.inference.execution import without_bars
 from torchmr.io.folder import VARIANTS
@@ -113,13 +113,12 @@ class Scan:
         return read_parquet(self.store.once(self.store.work / "followed.parquet", self._follow))["pair"].to_numpy()
 
     def _follow(self) -> Piece:
-        """The pairs whose main term under the first method passes, and how many had a test."""
+        """The pairs whose main term under their first method passes, and how many had a test."""
         parts = []
         for file in self.outputs(FIT):
             table = read_parquet(file, ["pair", "method", "term", "outcome", "pvalue"]).to_pandas()
             main = on_outcome(table, table["pair"])
-            main &= (table["method"] == table["method"][0]) & (table["term"] == table["term"][0])
-            parts.append(table.loc[main, ["pair", "pvalue"]].dropna())
+            parts.append(table.loc[main & leading(table, table["pair"]), ["pair", "pvalue"]].dropna())
         tests = pd.concat(parts)
         passed = passing(tests["pvalue"].to_numpy(), self.analysis.follow_p, self.analysis.follow_fdr)
         return Piece(pd.DataFrame({"pair": tests["pair"][passed].unique()}), {"tested": tests["pair"].nunique()})
@@ -159,7 +158,7 @@ class Scan:
         with _fitting, without_bars():
             plan = make_plan([*models.values()], tier_pairs * self.settings["variants"], self.resources.device, None)
             options = {"seed": self.analysis.seed, "device": plan.device, "compile": plan.compiled}
-            results = fit_each(inputs, models, brief=False, **options)
+            results = fit_each(inputs, models, brief=False, correct=self.analysis.correct_selection, **options)
             checks = overview(inputs.main, plan.device) if isinstance(inputs.main, Pairs) else pd.DataFrame()
         table, places = table_and_pairs(results)
         rows = described.take(places).reset_index(drop=True)

@@ -37,7 +37,15 @@ class Bayesian(Method):
 
     def prepare(self, data: Batch, plan: Plan, background: Any = None, **inputs: Any) -> tuple[Tensor, Tensor] | None:
         """The noise correlation from a background, with a status. One given with the data wins."""
-        return None if background is None or data.has("noise_corr") else estimate_noise_corr(background, data, plan)
+        if background is None or (data.has("noise_corr") and not data.has("noise_estimated")):
+            return None
+        matrix, status = estimate_noise_corr(background, data, plan)
+        if data.has("noise_estimated"):  # for some of the problems
+            own = data.padded()
+            known = own["noise_estimated"].flatten().to(plan.device) > 0
+            given = own["noise_corr"].reshape(matrix.shape).to(matrix)
+            return torch.where(known[:, None, None], given, matrix), status.masked_fill(known, 0)
+        return matrix, status
 
     def screen(self, block: Block, job: Job, status: Tensor) -> Tensor:
         return status if job.shared is None else torch.where(status == 0, job.shared[1][block.index], status)

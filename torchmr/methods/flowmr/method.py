@@ -58,7 +58,7 @@ class FlowMR(Bayesian):
     name = "flowmr"
     assumes = "effects are linear and in time order, and a variant's own effects on the traits are independent"
     paper = "The paper of FLOW-MR, the Framework for Life-cOurse pathWay analysis using Mendelian Randomization."
-    needs = Needs(Traits, background="pruned")
+    needs = Needs(Traits, background="pruned", overlap=True)
     shows = Shows(pictures=(Picture("paths", "Direct effects, from left to right in time."),))
     result_type = FlowResult
 

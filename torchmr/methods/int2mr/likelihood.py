@@ -13,6 +13,7 @@ from torchmr.engine.method import Method
 from torchmr.engine.terms import Columns
 from torchmr.methods.int2mr.marginal import marginal
 from torchmr.methods.int2mr.posterior import Prior, moments, standardised, units_of
+from torchmr.methods.int2mr.selection import Chosen
 
 LEAST_START = 0.01
 
@@ -69,7 +70,7 @@ class Int2Likelihood(Likelihood):
         return log_likelihood(block, noise_corr)(*map(self.flat, parameters))
 
 
-def pyro_model(block: Block, noise_corr: Tensor | None, prior: Prior) -> Callable[[], Columns]:
+def pyro_model(block: Block, noise_corr: Tensor | None, prior: Prior, chosen: Chosen | None) -> Callable[[], Columns]:
     import pyro
     import pyro.distributions as dist
 
@@ -90,6 +91,8 @@ def pyro_model(block: Block, noise_corr: Tensor | None, prior: Prior) -> Callabl
                 "estimates",
                 over_particles(likelihood, (sites["group0"], 1), (sites["interaction"], 1), (sds.square(), 2)),
             )
+            if chosen is not None:
+                pyro.factor("selection", over_particles(chosen.value, (sds[..., 0].square(), 1)))
         return sites | {"exposure_sd": sds[..., 0], "direct_sd": sds[..., 1:]}
 
     return model

@@ -13,14 +13,17 @@ from torchmr.data.declarations import Needs, Picture, Shows
 from torchmr.data.grouped import GroupedPairs
 from torchmr.data.options import between, one_of
 from torchmr.data.result import Result
+from torchmr.data.status import Status, flag
 from torchmr.data.summary import Row, number, probability
 from torchmr.engine.bayes.method import Bayesian, Inference, describe_inference, row_of
 from torchmr.engine.bayes.result import PosteriorResult
 from torchmr.engine.fitter import Fit, Job
 from torchmr.engine.ld import screen_ld
+from torchmr.engine.selection import Threshold, describe_selection
 from torchmr.engine.terms import Columns, p_columns, screen_exposure
 from torchmr.methods.int2mr.likelihood import Int2Likelihood, pyro_model
 from torchmr.methods.int2mr.posterior import Int2Posterior, Prior
+from torchmr.methods.int2mr.selection import Chosen, conditioned
 
 TERMS = ("interaction", "group0", "group1")
 
@@ -63,6 +66,9 @@ class Int2MR(Bayesian):
         Fix the prior sd of β and β_int.
     shape, scale : float
         Of the inverse gamma prior on every variance.
+    p_selection : float, optional
+        The threshold that chose the variants in the exposure's study, or 1 if another study chose them. By default it
+        is the one that `prepare` recorded, or else 5e-8 if nearly all of the variants pass that.
     target_ess, max_draws : int
         HMC stops at this effective sample size, or with a status at the cap (by default 50 times the target).
     """
@@ -74,9 +80,9 @@ class Int2MR(Bayesian):
         "combined summary statistics."
     )
     result_type = Int2Result
-    needs = Needs(GroupedPairs, ld="optional", background="pruned")
+    needs = Needs(GroupedPairs, ld="optional", background="pruned", overlap=True)
     shows = Shows(
-        codes={"overlap": ("assumed_none", "given", "background")},
+        codes={"overlap": ("assumed_none", "given", "background", "estimated")},
         pictures=(Picture("groups", "The effect in each group, and their difference."),),
     )
 
@@ -90,6 +96,7 @@ class Int2MR(Bayesian):
         effect_scale: float | None = None,
         shape: float = 0.1,
         scale: float = 0.1,
+        p_selection: float | None = None,
         target_ess: int = 1000,
         max_draws: int | None = None,
     ) -> None:
@@ -100,6 +107,7 @@ class Int2MR(Bayesian):
             None if value is None else between(option, value, 0, math.inf) for option, value in scales.items()
         )
         self.shape, self.scale = between("shape", shape, 0, math.inf), between("scale", scale, 0, math.inf)
+        self.p_selection = None if p_selection is None else between("p_selection", p_selection, 1e-300, 1, ends=True)
         if (shape, scale) != (0.1, 0.1) if prior == "scaled" else exposure_scale or direct_scale:
             raise ValueError(
                 "shape and scale are for prior='inverse_gamma'; exposure_scale and direct_scale for 'scaled'."
@@ -121,9 +129,17 @@ class Int2MR(Bayesian):
             return Prior.scaled(block, self.exposure_scale, self.direct_scale, self.effect_scale)
         return Prior.inverse_gamma(block, self.shape, self.scale, self.effect_scale)
 
+    def _conditioned(
+        self, block: Block, noise_corr: Tensor | None, data: Batch
+    ) -> tuple[Block, Chosen | None, Threshold]:
+        published = 1.0 if self.prior == "inverse_gamma" else None
+        return conditioned(block, noise_corr, data.selection, self.p_selection or published)
+
     def fit_block(self, block: Block, job: Job) -> Fit:
         noise_corr = self.noise_corr(block, job.shared)
-        summary = self.infer(Int2Posterior(block, noise_corr, self._prior(block)), _terms, block, job)
+        prior, (moved, chosen, threshold) = self._prior(block), self._conditioned(block, noise_corr, job.data)
+        summary = self.infer(Int2Posterior(moved, noise_corr, prior, chosen), _terms, block, job)
+        summary.status = flag(Status.SELECTION_MISMATCH, threshold.missed, summary.status)
         terms = {term: row_of(summary, place) for place, term in enumerate(TERMS)}
         # Wald's test that the effect is 0 in both groups, against F(2, df), whose tail has a closed form.
         effects = summary.effects.detach()
@@ -132,7 +148,10 @@ class Int2MR(Bayesian):
         source = 0 if noise_corr is None else 1 if job.shared is None else 2
         df = job.data.residual_df(block["n_snps"]).double()
         joint = {"joint_chi2": statistic, **p_columns(-df / 2 * (statistic / df).log1p(), "joint_")}
-        terms["interaction"] |= joint | {"overlap": torch.full_like(summary.status, source)}
+        overlap = torch.full_like(summary.status, source)
+        if "noise_estimated" in block:
+            overlap = overlap.masked_fill(overlap == 1, 0).masked_fill(block["noise_estimated"] > 0, 3)
+        terms["interaction"] |= joint | {"overlap": overlap, "p_selection": threshold.p}
         details = {"effects": summary.effects, "covariance": summary.covariance}
         return Fit(terms, details | ({} if noise_corr is None else {"noise_corr": noise_corr}), chains=summary.chains)
 
@@ -147,13 +166,16 @@ class Int2MR(Bayesian):
         under the inverse gamma prior) for the exposure and then each study.
         """
         block, noise_corr = self.flat_inputs(data, background)
-        return pyro_model(block, noise_corr, self._prior(block))
+        moved, chosen, _ = self._conditioned(block, noise_corr, data)
+        return pyro_model(moved, noise_corr, self._prior(block), chosen)
 
     @staticmethod
     def describe(rows: Mapping[Any, Row]) -> list[str]:
         row = rows["interaction"]
         joint = f"joint test of no effect in either group: chi-square {number(row['joint_chi2'])} on 2 df"
         notes = [describe_inference(rows), f"{joint}, p = {probability(row, 'joint_')}."]
+        if row.get("p_selection", 1) < 1:
+            notes.append(f"{describe_selection(row)}.")
         if row["overlap"] == "assumed_none":
             notes.append("the studies are taken to share no samples. If they do, give noise_corr or a background.")
         return notes

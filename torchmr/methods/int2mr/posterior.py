@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid, softplus
+from torch.nn.functional import logsigmoid, pad, softplus
 
 from torchmr.data.block import Block
 from torchmr.engine.bayes.posterior import Posterior
@@ -15,6 +15,7 @@ from torchmr.engine.terms import Columns
 from torchmr.inference.objective import Differenced, Problems, Value, Vector
 from torchmr.inference.resample import quantiles
 from torchmr.methods.int2mr.marginal import Form, Linked, marginal
+from torchmr.methods.int2mr.selection import Chosen
 
 WIDE = 100.0  # the effects' prior sd, in ratios of the outcome's to the exposure's typical effect
 LINEAR_FROM = 40  # where softplus is the identity to rounding
@@ -57,22 +58,28 @@ class Density(Differenced):
 
     form: Form
     shape: float | None
+    chosen: bool = False  # whether the last of the data are those of a `Chosen`
 
     @property
     def never_waits(self) -> bool:
         return not isinstance(self.form, Linked)
 
     def value(self, theta: Vector, *data: Tensor) -> Value:
-        shares, resolution, scales, precision, *columns = data
+        (shares, resolution, scales, precision, *columns), chosen = self._split(data)
         slopes, sds = self._unpack(theta, shares, resolution)
         value = self.form.value(slopes, sds.square(), *columns)
+        if chosen is not None:
+            value = value + chosen.value(sds[:, 0].square())
         return value + self._prior(theta, sds, scales, precision)
 
     def gradient(self, theta: Vector, *data: Tensor) -> tuple[Value, Vector]:
-        shares, resolution, scales, precision, *columns = data
+        (shares, resolution, scales, precision, *columns), chosen = self._split(data)
         slopes, sds = self._unpack(theta, shares, resolution)
         variances, share = sds.square(), theta[2:].T.sigmoid()
         value, by_slope, by_variance = self.form.gradient(slopes, variances, *columns)
+        if chosen is not None:
+            value = value + chosen.value(variances[:, 0])
+            by_variance = by_variance + pad(chosen.slope(variances[:, 0])[:, None], (0, shares.shape[1]))
         if self.shape is None:
             by_variance = by_variance - 1 / (scales.square() + variances)
         else:
@@ -80,6 +87,10 @@ class Density(Differenced):
         by_effect = torch.stack([by_slope.sum(1), (by_slope * shares).sum(1)]) - precision * theta[:2]
         by_u = (2 * by_variance * sds * resolution - 1) * share + 1
         return value + self._prior(theta, sds, scales, precision), torch.cat([by_effect, by_u.T])
+
+    def _split(self, data: tuple[Tensor, ...]) -> tuple[tuple[Tensor, ...], Chosen | None]:
+        last = len(Chosen._fields)
+        return (data[:-last], Chosen(*data[-last:])) if self.chosen else (data, None)
 
     def _unpack(self, theta: Tensor, shares: Tensor, resolution: Tensor) -> tuple[Tensor, Tensor]:
         slopes = torch.addcmul(theta[0, :, None], shares, theta[1, :, None])
@@ -123,7 +134,7 @@ def moments(beta: Tensor, se: Tensor, mask: Tensor, shares: Tensor) -> tuple[Ten
 
 
 class Int2Posterior(Posterior):
-    def __init__(self, block: Block, noise_corr: Tensor | None, prior: Prior) -> None:
+    def __init__(self, block: Block, noise_corr: Tensor | None, prior: Prior, chosen: Chosen | None = None) -> None:
         mask, shares, self.scale = block["mask"], block["proportion"], units_of(block)
         beta, se = standardised(block, self.scale)
         self.units = (self.scale[:, 1:2] / self.scale[:, :1]).expand(-1, 2)
@@ -131,13 +142,17 @@ class Int2Posterior(Posterior):
         scales = prior.scales / self.scale ** (1 if prior.shape is None else 2)
         form, columns = marginal(beta, se, mask, noise_corr, block.columns.get("ld"))
         data = [shares, self.resolution, scales, prior.precision * self.units[:, 0].square(), *columns]
+        chosen = None if chosen is None else chosen.in_units(self.scale[:, 0])
+        data += chosen or ()
         with torch.no_grad():
             effects, variances = moments(beta, se, mask, shares)
+            if chosen is not None:
+                variances[:, 0] = torch.where(chosen.precision > 0, chosen.centre, variances[:, 0])
             if prior.shape is not None:
                 variances = variances + 2 * scales / block["n_snps"][:, None]
             relative = (variances / self.resolution.square() + 1).sqrt()
             start = torch.cat([effects, relative + (-(-relative).expm1()).log()], 1).T.contiguous()
-        self.problems = Problems.unbounded(Density(form, prior.shape), data, start)
+        self.problems = Problems.unbounded(Density(form, prior.shape, chosen is not None), data, start)
 
     def parameters(self, theta: Tensor, rows: Tensor) -> Columns:
         effects = theta[..., :2] * self.units[rows, None, None]

@@ -61,7 +61,7 @@ class LOVA(Method):
     name = "lova"
     assumes = "the valid variants are the group reached from a slope of 0"
     paper = "The paper of MR-LOVA, which augments Mendelian randomization with latent phenotypes of the outcome."
-    needs = Needs(cohort=True, ld="optional", optional_columns=("n_exposure", "n_outcome"))
+    needs = Needs(cohort=True, ld="optional", overlap=True, optional_columns=("n_exposure", "n_outcome"))
     shows = Shows(
         optional_terms=("alternative",),
         pictures=(

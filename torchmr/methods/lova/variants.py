@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchmr.data.block import Block
+from torchmr.engine.corrected import is_corrected
 from torchmr.engine.ld import ld_factor
 from torchmr.engine.ratios import Ratios, weighted_median
 from torchmr.engine.strength import LEAST_F
@@ -28,7 +29,7 @@ class Variants:
     y: Tensor
     sy: Tensor
     count: Tensor  # 0 for padding
-    least_f: Tensor  # [problem, 1]: of a variant that is not weak
+    least_f: Tensor  # [problem, 1 or snp]: of a variant that is not weak
     rho: Tensor | None  # of the errors; in the latent form, of the traits, and None takes it from the effects
     explained: Tensor | None  # only in the latent form: [problem, 3], the variants' part of var y, var x and cov
     correlation: Tensor | None  # only with LD: [problem, snp, snp], that of the joint effects' errors
@@ -55,6 +56,8 @@ class Variants:
             x, sx, y, sy = joint_x, sx * inflation, joint_y, sy * inflation
             correlation = precision / inflation[:, None] / inflation[..., None]
         least, overlapping = x.new_full((len(x), 1), relevance**2), not latent and (bool(rho) or "rho" in block)
+        if is_corrected(block):  # strength is that of the original effects, and overlap has been taken out
+            least, overlapping = least * block["shrinkage"].detach().square(), False
         return cls(
             x, sx, y, sy, mask.double(), least, given, explained if latent else None, correlation, overlapping
         ), units

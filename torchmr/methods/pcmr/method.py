@@ -20,6 +20,7 @@ from torchmr.engine.driver import check_whole
 from torchmr.engine.fitter import Fit, Job, Runs
 from torchmr.engine.likelihood import flat_block
 from torchmr.engine.method import Method
+from torchmr.engine.overlap import Overlap
 from torchmr.engine.terms import blank
 from torchmr.inference.draws import Draws
 from torchmr.inference.execution import Plan
@@ -73,7 +74,7 @@ class PCMR(Method):
         "Leveraging pleiotropic clustering to address high proportion correlated horizontal pleiotropy in Mendelian"
         " randomization studies."
     )
-    needs = Needs(background="pruned")
+    needs = Needs(background="pruned", overlap=True)
     shows = Shows(
         codes={"preferred": ("causal", "single")},
         pictures=(Picture("clusters", "Each variant's likeliest cluster. A band holds 95% of its cluster's slopes."),),
@@ -174,9 +175,8 @@ class PCMR(Method):
         """ρ and the starting σ² of a block's pairs, to which the background is already cut."""
         zero = torch.zeros_like(block.index, dtype=torch.float64)
         rho, direct = (zero, zero) if background is None else (background.rho, background.direct)
-        if "rho" in block:
-            rho = (block["rho"] * block["mask"]).sum(1) / block["n_snps"].clamp(min=1)
-        return rho if self.rho is None else zero + self.rho, direct
+        overlap = Overlap.of(block, self.rho)
+        return torch.where(overlap.known, overlap.rho, rho), direct
 
     def _fit_and_test(self, fitter: Fitter, sample: Sample) -> tuple[Fitted, Tensor, Interval | None]:
         """The fit, the causality test's log p, and its interval."""

@@ -122,14 +122,17 @@ def null_separations(
 
     def separation(source: Tensor, draws: Draws) -> tuple[Tensor, ...]:
         part = sample[source]
+        own = 1 - part.rho[:, None].square()  # the share of y's error that is not x's too
         if isinstance(noise, Background):
             picks = noise.first[source, None] + draws.fork("variant").integers(noise.size[source], width)
             y, sy = (values[picks] / part.unit_y[:, None] for values in (noise.y, noise.sy))
+            y = y * own.sqrt()
         else:
             direct = noise.variance[source, None] * (draws.fork("state").uniform(width) < noise.share[source, None])
-            y, sy = (part.sy.square() + direct).sqrt() * draws.fork("outcome").normal(width), part.sy
-        x = part.x + part.sx * draws.fork("exposure").normal(width)
-        null = part.with_outcome(slope[source, None] * x + y, sy)
+            y, sy = (own * part.sy.square() + direct).sqrt() * draws.fork("outcome").normal(width), part.sy
+        error = draws.fork("exposure").normal(width)
+        y = y - part.rho[:, None] * sy * error
+        null = part.with_outcome(slope[source, None] * (part.x + part.sx * error) + y, sy)
         refits = bootstrap(fitter, null, draws.fork("bootstrap"), times, shares=False)
         return refits.separation, refits.failed
 

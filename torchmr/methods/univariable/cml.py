@@ -11,6 +11,7 @@ from torchmr.data.block import Block
 from torchmr.data.declarations import Needs
 from torchmr.data.options import between, replicates
 from torchmr.data.status import Status, flag
+from torchmr.engine.corrected import without_attenuation
 from torchmr.engine.fitter import Fit, Job, Runs
 from torchmr.engine.likelihood import standardised
 from torchmr.engine.method import Method
@@ -63,7 +64,7 @@ class CML(Method):
         "Xue, Shen and Pan (2021). Constrained maximum likelihood-based Mendelian randomization robust to both "
         "correlated and uncorrelated pleiotropic effects. American Journal of Human Genetics."
     )
-    needs = Needs(optional_columns=("n_exposure", "n_outcome"))
+    needs = Needs(overlap=True, optional_columns=("n_exposure", "n_outcome"))
     runs = Runs(shares_blocks=True)
 
     def __init__(self, sample_size: float | None = None, *, n_boot: int = 200) -> None:
@@ -93,13 +94,19 @@ class CML(Method):
         return status if self.sample_size else flag(Status.NO_SAMPLE_SIZE, ~block.sized(), status)
 
     def fit_block(self, block: Block, job: Job) -> Fit:
+        block = without_attenuation(block)
         (x, sx, y, sy, unit_x, unit_y), mask, plan = standardised(block), block["mask"], job.plan
+        # Without its share of x's error, y is independent of x, and each variant's slope is lower by `leak`.
+        leak = x.new_zeros(len(x), 1)
+        if "rho" in block:
+            leak = block["rho"] * sy / sx.masked_fill(~mask, 1.0)
+            y, sy = y - leak * x, sy * (1 - block["rho"].square()).sqrt()
         if self.sample_size is None:
             sizes = torch.stack([block[name] for name in ("n_exposure", "n_outcome") if name in block])
             penalty = sizes.detach().masked_fill(~mask, math.inf).amin((0, 2)).log()
         else:
             penalty = torch.full_like(unit_x, math.log(self.sample_size))
-        data = [x, y, sx.square(), sy.square().reciprocal(), mask]
+        data = [x, y, sx.square(), sy.square().reciprocal(), leak, mask]
         fit = _average(data, penalty, plan)
         estimate, se = fit.estimate, fit.se
 
@@ -156,7 +163,7 @@ def _quick_average(data: list[Tensor], penalty: Tensor, plan: Plan) -> Tensor:
 
     At one slope, a single sort gives every model's BIC. So a few rough fits show which models are worth fitting.
     """
-    narrow = [column.detach().float() for column in data[:4]] + [data[4]]
+    narrow = [column.detach().float() for column in data[:-1]] + [data[-1]]
     bounds = _bounds(narrow, penalty, plan)
     slopes, criteria = (data[0].new_full(bounds.shape, fill) for fill in (0.0, math.inf))
     tried, best = torch.zeros_like(bounds, dtype=torch.bool), bounds.amin(1, keepdim=True)
@@ -166,7 +173,7 @@ def _quick_average(data: list[Tensor], penalty: Tensor, plan: Plan) -> Tensor:
         parts = []
         for run in plan.chunks(len(source), data[0].shape[1] // 4, cached=True):
             slope, valid = _descend([column[source[run]] for column in narrow], invalid[run], plan, SAMPLE_STEP)
-            parts.append(_polished([column[source[run]] for column in data[:4]], slope.double(), valid))
+            parts.append(_polished([column[source[run]] for column in data[:-1]], slope.double(), valid))
         found, deviances = join(parts)
         slopes = slopes.index_put((source, invalid), found)
         criteria = criteria.index_put((source, invalid), deviances + invalid * penalty[source])
@@ -186,8 +193,8 @@ def _bounds(data: list[Tensor], penalty: Tensor, plan: Plan) -> Tensor:
         open_ = (invalid * penalty < bounds.amin(1)).nonzero()[:, 0]
         for run in plan.chunks(len(open_), data[0].shape[1] // 4, cached=True):
             rows = open_[run]
-            x, y, vx, w, _ = own = [column[rows] for column in data]
-            slope = _descend(own, invalid[rows], plan, PROBE_STEP)[0][:, None]
+            x, y, vx, w, leak, _ = own = [column[rows] for column in data]
+            slope = _descend(own, invalid[rows], plan, PROBE_STEP)[0][:, None] - leak
             squares = torch.addcmul(y, x, slope, value=-1).square_().mul_(w).div_((vx * w).mul_(slope.square()).add_(1))
             bounds[rows] = torch.fmin(bounds[rows], penalties[rows] + sort_rows(squares).cumsum(1).flip(1))
     return bounds
@@ -195,11 +202,11 @@ def _bounds(data: list[Tensor], penalty: Tensor, plan: Plan) -> Tensor:
 
 def _polished(data: list[Tensor], slope: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
     """The slope after a Newton step in double precision, and the deviance, which is infinite if that fails."""
-    x, y, vx, w = data
+    x, y, vx, w, leak = data
     found = slope.abs() < 1e8
     slope = slope.masked_fill(~found, 0.0)
     for _ in range(2 if any(column.requires_grad for column in data) else 1):  # the second carries the gradient
-        at = slope.detach()[:, None]
+        at = slope.detach()[:, None] - leak
         precision, residual = valid / torch.addcmul(w.reciprocal(), vx, at.square()), torch.addcmul(y, x, at, value=-1)
         pull = precision * residual
         shift = pull * vx
@@ -208,7 +215,7 @@ def _polished(data: list[Tensor], slope: Tensor, valid: Tensor) -> tuple[Tensor,
         information = ((precision * turned * turned).sum(1) - (pull * shift).sum(1)).detach()
         found = found & (information > 0)
         step = torch.where(found, score, 0.0) / information.masked_fill(~found, 1.0)
-        slope, deviance = at[:, 0] + step, (pull * residual).sum(1) - score * step
+        slope, deviance = slope.detach() + step, (pull * residual).sum(1) - score * step
     return first_order_only(slope), deviance.masked_fill(~found, math.inf)
 
 
@@ -221,13 +228,14 @@ def _models(data: list[Tensor], source: Tensor, invalid: Tensor, penalty: Tensor
 def _fit(data: list[Tensor], invalid: Tensor, penalty: Tensor, plan: Plan) -> tuple[Tensor, Tensor, Tensor]:
     """The slope, its standard error and the BIC, which is infinite where the information is not positive."""
     slope, valid = _descend([column.detach() for column in data], invalid, plan)
-    x, y, vx, w, _ = data
+    x, y, vx, w, leak, _ = data
     found = slope.abs() < 1e8
 
     def profile(at: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each valid variant's precision, residual, and true exposure effect."""
-        precision, residual = valid * w / (1 + at.T.square() * vx * w), y - at.T * x
-        return precision, residual, x + at.T * vx * precision * residual
+        own = at.T - leak
+        precision, residual = valid * w / (1 + own.square() * vx * w), y - own * x
+        return precision, residual, x + own * vx * precision * residual
 
     def score(at: Tensor) -> Tensor:
         precision, residual, effect = profile(at)
@@ -236,7 +244,9 @@ def _fit(data: list[Tensor], invalid: Tensor, penalty: Tensor, plan: Plan) -> tu
     slope = attach_root(score, slope.masked_fill(~found, 0.0)[None], found[None])
     precision, residual, effect = profile(slope)
     information = (
-        (valid * w * effect.square() - precision * w * vx * (2 * slope.T * effect - y).square()).sum(1).detach()
+        (valid * w * effect.square() - precision * w * vx * (2 * (slope.T - leak) * effect - y).square())
+        .sum(1)
+        .detach()
     )
     criterion, failed = (precision * residual.square()).sum(1) + invalid * penalty, ~(found & (information > 0))
     return (
@@ -250,9 +260,12 @@ def _fit(data: list[Tensor], invalid: Tensor, penalty: Tensor, plan: Plan) -> tu
 def _descend(data: list[Tensor], invalid: Tensor, plan: Plan, last_step: float = LAST_STEP) -> tuple[Tensor, Tensor]:
     """Coordinate descent from 0, with the `invalid` largest residuals set aside. Gives the slope and the valid set."""
     effects, kept = torch.zeros_like(data[0]), torch.zeros_like(data[-1])
+    x, y, vx, w, leak, _ = data
+    ratio = vx * w
+    sweep = _sweep if last_step == LAST_STEP else _long_sweep
 
     def step(state: Descent, rows: Tensor) -> tuple[Descent, Tensor]:
-        moved, effect, valid = plan.call(_sweep, state, [invalid, *data[:4], effects], rows=rows, axis=0)
+        moved, effect, valid = plan.call(sweep, state, [invalid, x, y, ratio, w, leak, effects], rows=rows, axis=0)
         effects.index_copy_(0, rows, effect)
         kept.index_copy_(0, rows, valid)
         return Descent(moved), ~((moved - state.slope).abs() > last_step * (1 + moved.abs()))
@@ -260,16 +273,24 @@ def _descend(data: list[Tensor], invalid: Tensor, plan: Plan, last_step: float =
     return iterate(step, Descent(effects.new_zeros(len(effects))), MAX_STEPS, ["slope"])[1], kept & data[-1]
 
 
-def _sweep(slope: Tensor, invalid: Tensor, *data: Tensor) -> tuple[Tensor, ...]:
+def _sweep(slope: Tensor, invalid: Tensor, *data: Tensor, long: bool = False) -> tuple[Tensor, ...]:
     """The next slope, and the true exposure effects and valid set behind it."""
-    x, y, vx, w, effect = data
-    width, fitted = x.shape[1], slope[:, None] * effect
-    # A hair more for later variants breaks ties, so that exactly that many are set aside.
-    tilt = 1 + 1e-12 * torch.arange(width, dtype=x.dtype, device=x.device)
-    sizes = (y - fitted).square_().mul_(w).mul_(tilt)
+    x, y, ratio, w, leak, effect = data
+    width, own = x.shape[1], slope[:, None] - leak
+    fitted = own * effect
+    residual = y - fitted
+    sizes = (residual * residual).mul_(w)
+    if not long:  # a hair more for later variants breaks ties, which perturbed samples do not have
+        sizes = sizes.mul_(1 + 1e-12 * torch.arange(width, dtype=x.dtype, device=x.device))
     valid = sizes <= sort_rows(sizes).gather(1, width - 1 - invalid[:, None])
-    target, leverage = torch.where(valid, y, fitted), (w * vx).mul_(slope[:, None])
-    effect = torch.addcmul(x, leverage, target).div_(leverage.mul_(slope[:, None]).add_(1))
-    weighted = w * effect
-    moved = (weighted * target).sum(1) / (weighted * effect).sum(1)
-    return moved, effect, valid
+    kept = valid.to(x.dtype)
+    target, leverage = fitted.addcmul_(residual, kept), ratio * own
+    effect = torch.addcmul(x, leverage, target).div_(leverage.mul_(own).add_(1))
+    weighted = (w * effect).mul_(kept) if long else w * effect
+    step = (weighted * target.addcmul_(own, effect, value=-1)).sum(1) / weighted.mul_(effect).sum(1)
+    return slope + step, effect, valid
+
+
+def _long_sweep(slope: Tensor, invalid: Tensor, *data: Tensor) -> tuple[Tensor, ...]:
+    """It has the same fixed points, and reaches them sooner because the invalid variants do not hold the slope back."""
+    return _sweep(slope, invalid, *data, long=True)

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from torchmr.data.batch import Batch
 from torchmr.data.block import Block
+from torchmr.data.declarations import Needs
 from torchmr.data.options import one_of
 from torchmr.data.status import Status, flag
+from torchmr.engine.corrected import without_attenuation
 from torchmr.engine.fitter import Fit, Job, Runs
 from torchmr.engine.likelihood import standardised
 from torchmr.engine.method import Method
@@ -36,7 +38,10 @@ def _huber_constants() -> tuple[float, float, float, float]:
 
 @dataclass(frozen=True)
 class Score:
-    """The two estimating equations, for the slope and the pleiotropy variance τ². Data are x, y, sx², sy², count."""
+    """The two estimating equations, for the slope and the pleiotropy variance τ².
+
+    The data are x, y, sx², sy², the errors' covariance and the counts.
+    """
 
     huber: bool
     profile: bool
@@ -45,12 +50,15 @@ class Score:
     def constants(self) -> tuple[float, float, float, float]:
         return _huber_constants() if self.huber else (1.0, 1.0, 2.0, 1.0)
 
-    def parts(self, theta: Tensor, x: Tensor, y: Tensor, vx: Tensor, vy: Tensor, used: Tensor) -> tuple[Tensor, ...]:
+    def parts(
+        self, theta: Tensor, x: Tensor, y: Tensor, vx: Tensor, vy: Tensor, shared: Tensor, used: Tensor
+    ) -> tuple[Tensor, ...]:
         """u, 1/√v, t, ψ(t), g/√v and the second equation's weights a/v."""
         slope, u = theta[0, :, None], vy + theta[1, :, None]
-        root = torch.addcmul(u, vx, slope.square()).rsqrt()
+        pull = vx * slope - shared
+        root = torch.addcmul(u, pull - shared, slope).rsqrt()
         t, precision = torch.addcmul(y, x, slope, value=-1) * root, root.square()
-        lever = torch.addcmul(x * u, y * vx, slope) * precision * root
+        lever = torch.addcmul(x * (u - shared * slope), y, pull) * precision * root
         psi = t.clamp(-HUBER, HUBER) if self.huber else t
         return u, root, t, psi, lever, precision * (vx if self.profile else used.detach())
 
@@ -66,7 +74,10 @@ class Score:
     def variance(self, theta: Tensor, dispersed: bool, *data: Tensor) -> Tensor:
         """The slope's sandwich variance."""
         (u, root, _, psi, lever, a), (delta, c1, c2, c3) = self.parts(theta, *data), self.constants
-        (x, y, vx, _, used), slope, precision = data, theta[0, :, None], root.square()
+        (x, y, vx, _, shared, used), slope, precision = data, theta[0, :, None], root.square()
+        # Without its share of x's error, y is independent of x, and the formulas for separate samples hold.
+        leak = shared / vx.masked_fill(vx == 0, 1.0)
+        y, u, slope = y - leak * x, u - leak * shared, slope - leak
         if self.profile:
             signal, weight = (x * x - vx) * u + (y * y - u) * vx, precision.square() * used
             a11, b1 = delta * (signal * weight).sum(1), c1 * ((signal + vx * u) * weight).sum(1)
@@ -105,6 +116,7 @@ class RAPS(Method):
         "Zhao, Wang, Hemani, Bowden and Small (2020). Statistical inference in two-sample summary-data Mendelian "
         "randomization using robust adjusted profile score. Annals of Statistics."
     )
+    needs = Needs(overlap=True)
     runs = Runs(shares_blocks=True, reweighted_by="counts")
 
     def __init__(
@@ -126,8 +138,9 @@ class RAPS(Method):
         return screen_exposure(block, status)
 
     def fit_block(self, block: Block, job: Job) -> Fit:
+        block = without_attenuation(block)
         x, sx, y, sy, unit_x, unit_y = standardised(block)
-        data = [x, y, sx.square(), sy.square(), block.counts()]
+        data = [x, y, sx.square(), sy.square(), block.columns.get("rho", 0.0) * sx * sy, block.counts()]
         score = Score(self.loss == "huber", self.equations == "profile" or not self.overdispersion)
         found, theta = self._search(score, [column.detach() for column in data], job.plan.eager())
         free = torch.stack([found, found & (theta[1] > 0)])
@@ -144,7 +157,7 @@ class RAPS(Method):
     @torch.no_grad()
     def _search(self, score: Score, data: list[Tensor], plan: Plan) -> tuple[Tensor, Tensor]:
         """Start from IVW, with τ² too high: from below, a positive root could be missed."""
-        x, y, _, vy, used = data
+        x, y, _, vy, _, used = data
         slope = Sums.of(x, y, vy.reciprocal()).line().slope
         residuals = ((y - slope[:, None] * x).square() - 4 * vy).clamp(min=0).sum(1) / used.sum(1) + 1
         allowed = x.new_tensor([[1.0], [self.overdispersion]])
