@@ -74,10 +74,12 @@ class Case:
     monte_carlo: bool = False  # whether promises hold only to Monte Carlo error
     averaged: bool = False  # whether the estimate itself is a mean over replicates
     unit_free: bool = True  # False where the method's page names an exception
+    has_units: bool = False  # whether its options are in the data's units
     tail_term: str | None = None  # the term whose p-value can underflow, if not the main one
 
 
 LAPLACE = {"inference": "laplace"}
+NUISANCE = {"rho": 0.1, "sd_exposure": [0.1, 1], "sd_outcome": [0, 0.01], "weights": [0.7, 0.3]}
 CASES = {
     "ivw": Case("ivw"),
     "pcmr": Case("pcmr", {"n_boot": 40, "n_null": 5, "n_null_boot": 5}, {"n_boot": 0}, random=True, tail_term="single"),
@@ -91,6 +93,10 @@ CASES = {
     "cml": Case("cml", {"sample_size": 50_000, "n_boot": 0}),
     "cml-perturbed": Case("cml", {"sample_size": 50_000, "n_boot": 40}, {"n_boot": 0}, random=True, averaged=True),
     "presso": Case("presso", {"n_boot": 100}, random=True),
+    "conditional": Case("conditional", {"p_selection": 1, "rho": 0.3}),
+    "rivw": Case("rivw", {"p_selection": 0.01, "rerandomised": True, "rho": 0.2}),
+    "apss": Case("apss", {"intercepts": [1.1, 0.1, 0.1, 1.05]}),
+    "cause": Case("cause", {"p_selection": 1} | NUISANCE, has_units=True),
     "mv_ivw": Case("mv_ivw", kind=TraitsKind()),
     "mv_egger": Case("mv_egger", kind=TraitsKind()),
     "lova": Case("lova", {"n_boot": 60, "n_perm": 30, "p_direct": 0.001}, {"n_boot": 0, "n_perm": 0}, random=True),

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.special import ndtri
 
 import torchmr as mr
 
@@ -81,3 +82,77 @@ def correlated_nulls(n: int, seed: int, device: str, x: np.ndarray, se: np.ndarr
     values, vectors = np.linalg.eigh(ld)
     noise = np.random.default_rng(seed).normal(size=(n, len(x))) @ (vectors * values.clip(0) ** 0.5).T
     return torch.from_numpy(noise * se).to(device)
+
+
+class SelectedDesign(NamedTuple):
+    """Variants that pass a threshold in the exposure's own study, in z units but for the standard errors."""
+
+    effect: float = 0.2
+    rho: float = 0.0
+    causal: int = 5000
+    size: float = 5**0.5
+    heavy: bool = False
+    pleiotropy: float = 0.0
+    p: float = 5e-8
+    eta: float = 0.0  # the noise of a rerandomised selection, which null variants can pass too
+    rho_se: float = 0.0
+
+    def __call__(self, count: int, seed: int, device: str = "cpu") -> mr.Pairs:
+        random, limit, rows = np.random.default_rng(seed), -ndtri(self.p / 2), []
+        for _ in range(count):
+            truth = self.size * (
+                random.standard_t(3, self.causal) / 3**0.5 if self.heavy else random.normal(size=self.causal)
+            )
+            truth = np.append(truth, np.zeros(20_000 if self.eta else 0))
+            error = random.normal(size=len(truth))
+            passed = np.abs(truth + error + self.eta * random.normal(size=len(truth))) > limit
+            truth, error, own = truth[passed], error[passed], random.normal(size=(2, passed.sum()))
+            y = self.effect * truth + self.rho * error + (1 - self.rho**2) ** 0.5 * own[0] + self.pleiotropy * own[1]
+            rows.append(torch.from_numpy(np.stack([truth + error, y], 1)))
+        z = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=np.nan)
+        se, rho = 0.004 * 3 ** random.random(z.shape[:2]), self.rho + self.rho_se * random.normal(size=(count, 1))
+        x, y = (z[..., side].numpy() * se for side in (0, 1))
+        chosen = mr.Selection("rerandomised" if self.eta else "exposure", self.p, eta=self.eta or None)
+        return mr.Pairs(x, se, y, se, np.isfinite(x), rho=rho, rho_se=self.rho_se, selection=chosen).to(device)
+
+
+def selected_groups(count: int, seed: int, device: str, design: SelectedDesign) -> mr.GroupedPairs:
+    """Group 1 has the design's effect and its overlap, and group 0 no effect and other people."""
+    pairs = design(count, seed)
+    se = pairs.se_outcome
+    null = se * torch.from_numpy(np.random.default_rng([seed, 1]).normal(size=se.shape))
+    noise = [[1, 0, design.rho], [0, 1, 0], [design.rho, 0, 1]]
+    outcomes = torch.stack([null, pairs.beta_outcome], -1), torch.stack([se, se], -1)
+    return mr.GroupedPairs(pairs.beta_exposure, se, *outcomes, [0, 1], pairs.mask, noise_corr=noise).to(device)
+
+
+def ld_blocks(random: np.random.Generator, rg: float, rho: float, intercept: float) -> tuple[np.ndarray, np.ndarray]:
+    """Two traits' z-scores and the LD scores, for 10,000 blocks of 20 variants with one correlation in each."""
+    r, n, m = random.uniform(0, 0.95, (10_000, 1)), 50_000, 200_000
+
+    def two(correlation: float, width: int) -> np.ndarray:
+        first, second = random.normal(size=(2, len(r), width))
+        return np.stack([first, correlation * first + (1 - correlation**2) ** 0.5 * second])
+
+    effects = two(rg, 20) * (0.2 * n / m) ** 0.5
+    errors = r**0.5 * two(rho, 1) + (1 - r) ** 0.5 * two(rho, 20)
+    z = (1 - r) * effects + r * effects.sum(2, keepdims=True) + intercept**0.5 * errors
+    return z.reshape(2, -1), (1 + 19 * r**2).repeat(20)
+
+
+def apss_model(count: int, seed: int, device: str, effect: float) -> mr.Pairs:
+    """The page's design: a polygenic background with overlap and stratification, and a foreground of 0.5%."""
+    random, rows, n = np.random.default_rng(seed), [], 100_000
+    roots = [np.linalg.cholesky(each) for each in (APSS_INTERCEPTS, APSS_OMEGA)]
+    for _ in range(count):
+        score, front = random.uniform(5, 50, n), random.random(n) < 0.005
+        effects = roots[1] @ random.normal(size=(2, n))
+        own = random.normal(size=(2, front.sum())) * np.sqrt([[8e-6], [1e-6]])
+        effects[:, front] += [own[0], effect * own[0] + own[1]]
+        found = effects * score**0.5 + roots[0] @ random.normal(size=(2, n)) / n**0.5
+        rows.append(torch.from_numpy(np.vstack([found, score]).T[np.abs(found[0]) * n**0.5 > -ndtri(2.5e-5)]))
+    x, y, score = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=np.nan).unbind(2)
+    return mr.Pairs(x, n**-0.5, y, n**-0.5, ld_score=score).to(device)
+
+
+APSS_INTERCEPTS, APSS_OMEGA = [[1.1, 0.15], [0.15, 1.05]], [[2e-7, 6e-8], [6e-8, 1e-7]]

@@ -14,8 +14,18 @@ from torch.utils._pytree import tree_leaves
 
 import torchmr as mr
 from torchmr.inference import execution
+from torchmr.methods.cause import method as cause
+from torchmr.methods.pcmr import pleiotropy
 
 SIZES = (60, 14, 33, 60, 21)
+
+
+@pytest.fixture(autouse=True)
+def little_work(monkeypatch):
+    """The promises do not depend on how far these methods refine their answers."""
+    monkeypatch.setattr(pleiotropy, "MOST_SETS", 10)
+    monkeypatch.setattr(cause, "FIRST_SIZES", (16, 32, 12))
+    monkeypatch.setattr(cause, "LAST_MOVE", 0.5)
 
 
 @pytest.fixture(params=list(CASES))
@@ -92,8 +102,9 @@ def test_padding_changes_nothing_wherever_it_is(case, model, filler):
 def test_chunks_and_batch_order_change_nothing(case, model, monkeypatch):
     data = case.kind.build(*ragged(case))
     whole = model(data)
-    monkeypatch.setattr(execution, "CPU_CACHE", 500)
-    monkeypatch.setattr(execution, "CPU_MEMORY", 150 if model.runs.closed_form else 1000)
+    room = 4 if model.fits > 200 else 1  # tiny chunks of many fits would take minutes
+    monkeypatch.setattr(execution, "CPU_CACHE", 500 * room)
+    monkeypatch.setattr(execution, "CPU_MEMORY", 150 if model.runs.closed_form else 1000 * room)
     order = torch.tensor([3, 1, 4, 0, 2])
     agree(whole, model(data[order]), order)
 
@@ -133,6 +144,8 @@ def test_allele_coding_and_order_change_nothing(case, model):
 
 @pytest.mark.parametrize(("exposure", "outcome"), [(1e3, 1.0), (1.0, 1e-4), (0.37, 2.9e5)])
 def test_units_scale_estimates_and_leave_p_values(case, model, exposure, outcome):
+    if case.has_units:
+        pytest.skip("the method's own tests change the options' units too")
     columns, mask = ragged(case)
     before = model(case.kind.build(columns, mask))
     after = model(case.kind.build(case.kind.rescaled(columns, exposure, outcome), mask))
@@ -352,10 +365,11 @@ class Watch(TorchDispatchMode):
 
 def test_no_tensor_grows_with_pairs_times_variants(case, point, monkeypatch):
     monkeypatch.setattr(execution, "CPU_CACHE", 2000)
-    columns = case.kind.columns(1, 400)
+    snps = 100 if case.method in ("cml", "cause") else 400  # their work grows faster
+    columns = case.kind.columns(1, snps)
     # Room for two pairs at a time.
     breadth = 1 if point.runs.closed_form else 2 * point.breadth(case.kind.build(columns))
-    monkeypatch.setattr(execution, "CPU_MEMORY", 800 * breadth)
+    monkeypatch.setattr(execution, "CPU_MEMORY", 2 * snps * breadth)
 
     def largest(pairs):
         data = case.kind.build({name: value.expand(pairs, *value.shape[1:]) for name, value in columns.items()})
@@ -368,7 +382,7 @@ def test_no_tensor_grows_with_pairs_times_variants(case, point, monkeypatch):
 
 def test_no_tensor_grows_with_replicates_times_variants(case, monkeypatch):
     many = {option: 400 for option in ("n_boot", "n_perm") if option in case.options}
-    if not many or case.averaged:
+    if not many or case.method == "cml":
         pytest.skip("the method has no replicates, or so many fits in each that tiny chunks would take minutes")
     monkeypatch.setattr(execution, "CPU_MEMORY", 20_000)
     monkeypatch.setattr(execution, "CPU_CACHE", 5_000)

@@ -53,9 +53,9 @@ def correct_selection(pairs: Pairs, p: float | None = None, *, rho: float | None
     shape, flat = inputs[0].shape, [each.reshape(each.shape[:-1].numel(), each.shape[-1]) for each in inputs]
     runs = Plan.make(pairs.device).chunks(len(flat[0]), shape[-1] * len(SPREADS) // 4, cached=True)
     factor, error = join([shrink(*(each[run] for each in flat)) for run in runs])
-    factor, error = factor.view(shape), error.view(shape[:-1]).masked_fill(threshold.missed, math.nan)
+    factor, error = factor.view(shape), error.detach().view(shape[:-1]).masked_fill(threshold.missed, math.nan)
 
-    changed = {"shrinkage": factor, "shrinkage_se": error[..., None].expand(shape)}
+    changed = {"selection_z": threshold.z, "shrinkage": factor, "shrinkage_se": error[..., None].expand(shape)}
     changed["beta_exposure"] = torch.where(threshold.passed, factor * torch.where(used, x, 0.0), math.nan)
     if "rho" in columns:
         changed["beta_outcome"] = y - columns["rho"].nan_to_num(0.0) * sy.nan_to_num(0.0, 0.0, 0.0) * z * (1 - factor)

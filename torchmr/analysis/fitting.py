@@ -78,8 +78,6 @@ def fit(
         data = data.with_rho(rho)
     linked = isinstance(data, Batch) and data.has("ld")
     models = as_methods(default_methods(type(data), linked=linked) if methods is None else methods)
-    if methods is None and isinstance(data, Batch) and data.has("shrinkage"):
-        models = [model for model in models if not model.needs.uncorrected]
     if isinstance(data, Cohort) and correct_selection:
         raise TypeError("The correction for selection is for summary statistics. See Cohort.to_pairs.")
     if isinstance(data, Cohort) and models and background is None:
@@ -162,6 +160,7 @@ def fit_each(
                 and other.runs.closed_form == model.runs.closed_form
                 and other.needs.background not in inputs.backgrounds
                 and data[name] is data[label]
+                and (not data[label].has("shrinkage") or other.needs.uncorrected == model.needs.uncorrected)
                 and (not data[label].has("ld") or other.needs.ld == model.needs.ld)
             }
             results |= zip(group, run(list(group.values()), data[label], brief=brief, **options), strict=True)

@@ -124,6 +124,7 @@ class Pairs(Batch):
 
     def with_rho(self, rho: float) -> Self:
         """A copy in which every pair's errors have this correlation."""
+        _check_uncorrected(self.has("shrinkage"))
         stated = torch.full((), between("rho", rho, -1, 1), dtype=torch.float64, device=self.device)
         return self.with_column("rho", stated).without_columns("rho_se")
 
@@ -144,5 +145,11 @@ class Pairs(Batch):
         """A stated `rho` takes the place of the rows' own."""
         columns = cls._flat_columns(rows)
         if rho is not None:
+            _check_uncorrected("shrinkage" in columns)
             columns |= {"rho": torch.full_like(columns["beta_exposure"], rho), "rho_se": None}
         return cls(**columns)._divided(rows)
+
+
+def _check_uncorrected(corrected: bool) -> None:
+    if corrected:
+        raise ValueError("These pairs are already corrected for selection. State rho before the correction, or in it.")

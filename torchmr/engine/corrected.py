@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from torchmr.data.batch import Batch
 from torchmr.data.block import Block
 from torchmr.data.status import Status, flag
 from torchmr.engine.fitter import Fit
@@ -19,6 +20,16 @@ NEGLIGIBLE = 1e-6
 
 def is_corrected(block: Block) -> bool:
     return "shrinkage" in block
+
+
+def restored(data: Batch) -> Batch:
+    """The effects as they were, for a method that allows for selection itself."""
+    columns = data.padded()
+    x = columns["beta_exposure"] / columns["shrinkage"].nan_to_num(1.0)
+    if "rho" in columns:
+        error = columns["se_outcome"] * (x - columns["beta_exposure"]) / columns["se_exposure"]
+        data = data.with_column("beta_outcome", columns["beta_outcome"] + (columns["rho"] * error).nan_to_num(0, 0, 0))
+    return data.with_column("beta_exposure", x).without_columns("shrinkage", "shrinkage_se")
 
 
 def _slope(block: Block, y: Tensor) -> Tensor:

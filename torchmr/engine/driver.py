@@ -16,7 +16,7 @@ from torchmr.data.options import seed_number
 from torchmr.data.pairs import Pairs
 from torchmr.data.result import PerVariant, Result
 from torchmr.data.status import Status, flag
-from torchmr.engine.corrected import CORRECTED, is_corrected, with_correction_error
+from torchmr.engine.corrected import CORRECTED, is_corrected, restored, with_correction_error
 from torchmr.engine.fitter import BlockFitter, Fit, Job
 from torchmr.engine.independence import crowded, independent_subset, may_be_correlated
 from torchmr.engine.terms import Columns, blank, no_answer
@@ -45,6 +45,8 @@ def run(
         check_data(methods[0], data)
         subset, lost = independent_subset(data)
         return [_of_subset(result, lost) for result in run(methods, subset, seed, device, compile, brief, inputs)]
+    if isinstance(data, Batch) and data.has("shrinkage") and methods[0].needs.uncorrected:
+        data = restored(data)
     if isinstance(data, Batch) and data.has("panel_size") and methods[0].needs.ld == "required":
         data = data.without_columns("panel_size")  # such a method studies the correlations themselves
     results = _run(methods, data, seed_number(seed), device, compile, brief, inputs or {})
@@ -171,8 +173,6 @@ def check_data(method: BlockFitter, data: Any) -> None:
         raise TypeError(
             f"{method.name} needs {kind.__name__}, not {type(data).__name__}. See help(mr.{kind.__name__})."
         )
-    if needs.uncorrected and data.has("shrinkage"):
-        raise ValueError(f"{method.name} allows for selection itself. Give it the pairs before correct_selection.")
     required = [*needs.columns, "ld"] if needs.ld == "required" else needs.columns
     if absent := [name for name in required if not data.has(name)]:
         raise ValueError(f"{method.name} needs {' and '.join(absent)} with its data.")

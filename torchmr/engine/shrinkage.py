@@ -25,41 +25,41 @@ def shrink(z: Tensor, threshold: Tensor, passed: Tensor) -> Shrinkage:
     densities = -z[..., None].square() / (2 * variances) - variances.log() / 2
     # A component counts by how many variants it would have had before the threshold.
     chances = (densities - normal_log_p(threshold[..., None] / variances.sqrt())).softmax(2) + 1e-300
-    logits, covariance = _fit(chances.detach(), counts)
-    if chances.requires_grad:
-        pull = _score(logits, _shares(logits, chances), counts)
-        logits = first_order_only(logits + (covariance @ (pull - pull.detach())[..., None])[..., 0])
-    shares = _shares(logits, chances)
+    weights = _weights(chances.detach(), counts)
+    if chances.requires_grad:  # one more step carries the gradient
+        step = _newton_step(weights, chances, counts)
+        weights = first_order_only(weights * (1 + step - step.detach()))
+    shares = _shares(weights, chances)
     factor = shares @ factors
-    with torch.no_grad():
-        leverage = factor * z.square() * passed
-        leverage = leverage / (leverage * factor).sum(1, keepdim=True).clamp(min=1e-300)
-        slope = (leverage[..., None] * shares * (factors - factor[..., None])).sum(1)
-        se = (slope[:, None] @ covariance @ slope[..., None])[:, 0, 0].clamp(min=0).sqrt()
-    return Shrinkage(factor, se)
+    leverage = factor * z.square() * passed
+    leverage = leverage / ((leverage * factor).sum(1, keepdim=True) + 1e-100)
+    slope = (leverage[..., None] * shares * (factors - factor[..., None])).sum(1)
+    variance = (slope * torch.linalg.solve(_curvature(shares * counts), slope)).sum(1)
+    return Shrinkage(factor, (variance + 1e-30).sqrt())
 
 
-def _shares(logits: Tensor, chances: Tensor) -> Tensor:
-    joint = chances * logits.softmax(1)[:, None]
+def _shares(weights: Tensor, chances: Tensor) -> Tensor:
+    joint = chances * weights[:, None]
     return joint / joint.sum(2, keepdim=True)
 
 
-def _score(logits: Tensor, shares: Tensor, counts: Tensor) -> Tensor:
-    found = (shares * counts).sum(1) + PSEUDO_COUNT
-    return found - found.sum(1, keepdim=True) * logits.softmax(1)
+def _curvature(shares: Tensor) -> Tensor:
+    """In relative changes of the weights. With their sum left free, it is positive, and the optimum still sums to 1."""
+    return shares.mT @ shares + PSEUDO_COUNT * torch.eye(len(SPREADS), dtype=shares.dtype, device=shares.device)
 
 
-def _fit(chances: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """The logarithms of the likeliest weights, and their covariance. EM gets near, and Newton's method finishes."""
+def _newton_step(weights: Tensor, chances: Tensor, counts: Tensor) -> Tensor:
+    shares, total = _shares(weights, chances) * counts, counts.sum(1) + PSEUDO_COUNT * len(SPREADS)
+    return torch.linalg.solve(_curvature(shares), shares.sum(1) + PSEUDO_COUNT - total * weights)
+
+
+def _weights(chances: Tensor, counts: Tensor) -> Tensor:
+    """The likeliest. EM gets near, and Newton's method finishes."""
     total = counts.sum(1) + PSEUDO_COUNT * len(SPREADS)
     weights = chances.new_full((len(chances), len(SPREADS)), 1 / len(SPREADS))
     for _ in range(EM_STEPS):
         weights = (weights * ((counts / (chances @ weights[..., None])).mT @ chances)[:, 0] + PSEUDO_COUNT) / total
     for _ in range(NEWTON_STEPS):
-        # With the weights' sum left free, the objective is concave, and its optimum still sums to 1.
-        joint = chances * weights[:, None]
-        shares = joint * counts / joint.sum(2, keepdim=True)
-        curvature = shares.mT @ shares + torch.diag_embed(torch.full_like(weights, PSEUDO_COUNT))
-        step = torch.linalg.solve(curvature, shares.sum(1) + PSEUDO_COUNT - total * weights)
+        step = _newton_step(weights, chances, counts)
         weights = weights * (1 + step / (-step.amin(1, keepdim=True) / 0.8).clamp(min=1))
-    return weights.log(), torch.linalg.inv(curvature)
+    return weights

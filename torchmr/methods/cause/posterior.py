@@ -150,7 +150,11 @@ class Posterior:
             self.delta.centre - self.gamma.centre, self.delta.width, torch.lerp(self.delta.z[0], self.delta.z[-1], fine)
         ).nodes
         total = self.delta.below(cumulative, self.gamma.nodes[:, None] + values).sum(0)
-        place = places_of(total, cumulative[:, -1].sum() * total.new_tensor(LEVELS)).clamp(0, len(values) - 1.001)
+        place = (
+            places_of(total, cumulative[:, -1].sum() * total.new_tensor(LEVELS))
+            .nan_to_num(0.0)
+            .clamp(0, len(values) - 1.001)
+        )
         return torch.lerp(values[place.long()], values[place.long() + 1], place.frac())
 
     @torch.no_grad()

@@ -73,6 +73,6 @@ def conditioned(
     moved = torch.where(active[:, None], z * factor / own, z)
     if noise_corr is not None:
         y = y + noise_corr[:, None, 0, 1:] * sy * (moved - z)[..., None]
-    width = (error / (1 - typical.detach())).clamp(*WIDTHS).log().round(decimals=1).exp()  # so that it has no gradient
+    width = (error / (1 - typical)).clamp(*WIDTHS)
     chosen = Chosen((moved * sx).square(), sx.square(), (mask & active[:, None]).double(), centre, active / width**2)
     return replace(block, columns=block.columns | {"beta_exposure": moved * sx, "beta_outcome": y}), chosen, threshold
