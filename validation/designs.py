@@ -156,3 +156,24 @@ def apss_model(count: int, seed: int, device: str, effect: float) -> mr.Pairs:
 
 
 APSS_INTERCEPTS, APSS_OMEGA = [[1.1, 0.15], [0.15, 1.05]], [[2e-7, 6e-8], [6e-8, 1e-7]]
+
+
+def selected_traits(count: int, seed: int, device: str) -> mr.Traits:
+    """Two exposures, of which the second acts on the outcome. The first 100 variants that pass in either are kept."""
+    random, rows = np.random.default_rng(seed), []
+    for _ in range(count):
+        a, b = random.normal(0, 0.012, (2, 20_000))
+        found = random.normal(np.stack([a, b, 0.5 * b + random.normal(0, 0.002, len(b))], 1), 0.005)
+        rows.append(found[np.abs(found[:, :2] / 0.005).max(1) > 5.57][:100])
+    return mr.Traits(np.array(rows), np.full_like(rows, 0.005), names=["a", "b", "y"]).to(device)
+
+
+def polygenic_pairs(count: int, seed: int, device: str, effect: float, share: float) -> tuple[mr.Pairs, mr.Pairs]:
+    """20,000 variants with errors correlated by 0.3 and sparse, heavy-tailed effects: those with p < 0.001, and all."""
+    random, shape = np.random.default_rng(seed), (count, 20_000)
+    first, second = random.laplace(0, 2, (2, *shape)) * (random.random((2, *shape)) < 0.03)
+    noise = random.normal(size=(2, *shape))
+    x = first + noise[0]
+    y = (effect + 0.4 * (random.random(shape) < share)) * first + second + 0.3 * noise[0] + 0.91**0.5 * noise[1]
+    every = [x / 100, 0.01, y / 100, 0.01]
+    return mr.Pairs(*every, np.abs(x) > 3.2906).to(device), mr.Pairs(*every).to(device)

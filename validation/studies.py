@@ -8,8 +8,9 @@ import torch
 
 import torchmr as mr
 from benchmarks.harness import DATA
-from validation import beyond
+from validation import beyond, selection
 from validation.cells import ESS, FEW, FEWEST, MANY, Cell, Size, covers, rejects
+from validation.controls import controls
 
 
 def standard(pairs: mr.Pairs) -> dict[str, mr.Result]:
@@ -246,3 +247,15 @@ STUDIES |= {
         "ld": beyond.correlated_variants,
     }.items()
 }
+STUDIES |= {
+    f"selection-{name}": study
+    for name, study in {
+        "estimators": selection.estimators,
+        "corrected": selection.corrected,
+        "several": selection.several_studies,
+        "files": selection.from_files,
+        "ldsc": selection.ld_regression,
+        "genome-wide": selection.genome_wide,
+    }.items()
+}
+STUDIES["controls"] = controls

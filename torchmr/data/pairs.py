@@ -57,7 +57,7 @@ class Pairs(Batch):
     selection : Selection, optional
         How the variants were chosen.
     **recorded : [..., snp], optional
-        The columns that `prepare` and `correct_selection` add to a table. docs/selection.md lists them.
+        The columns that `prepare` and `correct_selection` add to a table. docs/inputs.md lists them.
     """
 
     COLUMNS: ClassVar[Declared] = PAIRS

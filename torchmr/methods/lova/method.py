@@ -286,7 +286,7 @@ class LOVALikelihood(Likelihood):
     def log_likelihood(self, block: Block) -> Tensor:
         variants, units = self.method.variants(block, self.relevance)
         slope = self.flat(self.slope) * units[:, 0] / units[:, 1]
-        return self.selectors[variants.overlapping].objective(slope, self.temperature, *variants.columns)
+        return self.selectors[1 if variants.overlapping else 0].objective(slope, self.temperature, *variants.columns)
 
 
 def _summarised(data: Batch | Cohort) -> Batch:
