@@ -45,7 +45,7 @@ def genome_wide(device: torch.device) -> Iterator[Line]:
     yield Line("CAUSE, batch of 20 with 152 variants", 1e3 * wall, "ms/pair", 25, note=against("cause", 27, wall))
 
 
-@workload("cpu")
+@workload("cpu", memory=3)  # the z-scores and sizes alone take 1 GB
 def ldsc(device: torch.device) -> Iterator[Line]:
     wall = seconds(lambda: mr.ld_scores(DATA / "ld/1000G_eur_chr22"))
     yield Line("LD scores of chromosome 22", wall, "s", note=against("ldsc", 1.1, wall))
@@ -64,8 +64,8 @@ def overlap(device: torch.device) -> Iterator[Line]:
     scores = Scores.of(torch.rand(200_000, dtype=torch.float64) * 100 + 1, 1)
     z = torch.cat([as_bytes(torch.randn(100, 200_000)) for _ in range(10)])
     exposures = Studies(z, None, scores)
-    wall = seconds(lambda: regress(exposures, Studies(z[:1], None, scores)))
-    yield Line("Overlap of one outcome with 1,000 exposures", wall, "ms/pair", 0.1)
+    wall = seconds(lambda: regress(exposures, Studies(z[:16], None, scores))) / 16
+    yield Line("Overlap of 1,000 exposures with the 16 outcomes of a piece", wall, "ms/pair", 0.1)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TORCHMR_CACHE"] = folder
         genome = Genome(Path(folder), 50_000)

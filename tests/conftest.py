@@ -20,6 +20,7 @@ import torchmr as mr
 os.environ["MPLBACKEND"] = "Agg"
 # Test processes run side by side, and their problems are too small to gain from threads.
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

@@ -11,9 +11,7 @@ from validation.cells import Size
 
 HEADING = (
     "\n| Method | False positives | Median for a true 1 | Coverage of 1 "
-    "| Corrected: false positives | Median | Coverage |\n"
-    + "| --- " * 7
-    + "|"
+    "| Corrected: false positives | Median | Coverage |\n" + "| --- " * 7 + "|"
 )
 MODELS = [mr.Conditional(), mr.IVW(), mr.Egger(), mr.WeightedMedian(), mr.SimpleMode(), mr.WeightedMode()]
 MODELS += [mr.DebiasedIVW(), mr.RAPS(), mr.ConMix(), mr.CML(200_000), mr.PRESSO(), mr.LOVA(), mr.PCMR(), mr.APSS()]

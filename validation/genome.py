@@ -38,7 +38,11 @@ class Genome:
         per_chromosome = -(-blocks // 22)
         self.variants = pd.DataFrame({"snp": np.char.add("rs", (place + 1).astype(str))})
         self.variants["chrom"] = (1 + place // WIDTH // per_chromosome).astype(str)
-        self.variants["pos"] = 40_000_000 + place // WIDTH % per_chromosome * 2_500_000 + place % WIDTH * 500
+        self.variants["pos"] = (
+            40_000_000
+            + place // WIDTH % per_chromosome * min(2_500_000, 2 * 10**9 // per_chromosome)
+            + place % WIDTH * 500
+        )
         genotypes = self._genotypes(frequency[self.kind], memory[self.kind], PANEL).reshape(-1, PANEL)
         fields = dict(zip(("sid", "chromosome", "bp_position"), self.variants.to_numpy().T, strict=True))
         to_bed(

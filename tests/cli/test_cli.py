@@ -105,7 +105,7 @@ def test_trouble_with_rows_and_pairs_is_noted_and_the_rest_goes_on(run, table):
     [
         (["--method", "nope"], "no method 'nope'"),
         (["--method", ","], "at least one method"),
-        (["--set", "clusters=3"], "an option of ivw: effects"),
+        (["--set", "clusters=3"], "ivw: effects"),
         (["--method", "pcmr", "--set", "clusters=many"], "clusters must be a whole number"),
         (["--device", "cuda:99"], "not available"),
         (["--seed", "x"], "--seed"),

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import close, shared
+from matplotlib import pyplot
 
 import torchmr as mr
 from torchmr.cli import main
@@ -91,6 +92,7 @@ def test_the_command(folder, tmp_path, capsys):
 def test_the_heat_map_has_rg_below_and_rho_above(folder):
     image = mr.plot.correlations(mr.ldsc([folder / f"{name}.sumstats" for name in "ab"], folder / "eur")).images[0]
     close([image.get_array()[1, 0], image.get_array()[0, 1]], [0.4506931, 0.3919484], rtol=1e-5)
+    pyplot.close(image.figure)
 
 
 def test_genetic_correlation_does_not_pass_for_overlap():

@@ -46,5 +46,5 @@ def test_an_older_folder_is_replaced_only_by_overwriting(files, tmp_path):
     with pytest.raises(ValueError, match="Every pair failed"):
         mr.scan(files.exposures, tmp_path / "absent.tsv", files.panel, out=out, overwrite=True)
     assert len(mr.open_results(out).instruments()) == 16
-    assert len(mr.scan(*files, out=out, overwrite=True)) == 24
+    assert len(mr.scan(*files, out=out, overwrite=True)) == 36
     assert not list(out.glob("instruments/*"))

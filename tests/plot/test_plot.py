@@ -39,7 +39,7 @@ def labelled(ax):
     return dict(zip(*ax.get_legend_handles_labels()[::-1], strict=True))
 
 
-@pytest.mark.parametrize("name", plot.__all__)
+@pytest.mark.parametrize("name", [name for name in plot.__all__ if name != "correlations"])  # see test_ldsc.py
 def test_every_picture_draws_on_the_given_axes_or_its_own(name, sources):
     chosen = {} if name in ("heat_map", "volcano") else {"pair": 0}
     given = pyplot.subplots(1, 2)[1][1]

@@ -150,7 +150,7 @@ def test_an_overwrite_that_fails_leaves_the_results(files, tmp_path, monkeypatch
         assert main(["fit", "t.csv", "--out", out]) == 0
         assert main(["fit", "t.csv", "--out", out, "--method", "ivw,cml", "--overwrite"]) == 1
         assert main(["fit", "two.csv", "--out", out, "--method", "egger", "--overwrite"]) == 1
-    assert len(mr.open_results("b").results()) == len(pd.read_csv("b.csv")) == 5
+    assert len(mr.open_results("b").results()) == len(pd.read_csv("b.csv")) == 6
     assert main(["fit", "t.csv", "--out", "b"]) == 0
 
 

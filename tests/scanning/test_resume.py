@@ -154,7 +154,7 @@ def test_changed_settings_and_inputs_are_refused(files, tmp_path, shard):
     given, out = ([copy], *files[1:]), tmp_path / "out"
     mr.scan(*given, out=out, shard=shard, task_size=1)
     stored = {path: path.read_bytes() for path in out.rglob("*.parquet")}
-    for options, change in (({"seed": 1}, "seed was 0"), ({"r2": 0.01}, "r2"), ({"methods": "ivw"}, "methods had 2")):
+    for options, change in (({"seed": 1}, "seed was 0"), ({"r2": 0.01}, "r2"), ({"methods": "ivw"}, "methods had 3")):
         with pytest.raises(ValueError, match=change):
             mr.scan(*given, out=out, **options)
     os.utime(copy)

@@ -54,8 +54,8 @@ def test_real_files_match_prepare(tmp_path):
     table = mr.scan({"height": height}, [disease, height], panel, out=tmp_path, r2=0.1, kb=500)
     alone = mr.prepare({"exposure": height, "outcome": disease}, panel, r2=0.1, kb=500)
     close(table[NUMBERS][:2].to_numpy(), mr.fit(alone, ["ivw", "egger"])[NUMBERS].to_numpy())
-    assert table.status.tolist() == ["ok", "ok", "same_study", "same_study"]
-    assert table.pvalue_bh[2:].isna().all()
+    assert table.status.tolist() == ["ok"] * 3 + ["same_study"] * 3
+    assert table.pvalue_bh[3:].isna().all()
     assert mr.fit(mr.open_results(tmp_path).instruments(), "ivw").status.tolist() == ["ok", "too_few_variants"]
 
 
@@ -134,7 +134,7 @@ def test_names_stay_text(files, tmp_path):
     )
     assert table.exposure.unique().tolist() == names
     export = pd.read_csv(tmp_path / "a/b/results.csv", keep_default_na=False, dtype=str)
-    assert (export.exposure[0], export.outcome[0], export.exposure[2]) == ("'" + names[0], "'-y", names[1])
+    assert (export.exposure[0], export.outcome[0], export.exposure[3]) == ("'" + names[0], "'-y", names[1])
     assert not any("escape" in str(path) or "cmd" in str(path) for path in tmp_path.rglob("*"))
 
 

@@ -66,10 +66,12 @@ class Studies:
 
     def __init__(self, z: Tensor, n: Tensor | None, scores: Scores) -> None:
         self.z, self.n, self.scores = z, n, scores
-        self.dtype = torch.float32 if z.dtype == torch.int8 else torch.float64
 
     def parts(self, traits: int) -> Iterator[Part]:
-        """Runs of blocks that fit in the cache with this many traits. Blocks of unequal sizes come one at a time."""
+        """Runs of blocks that fit in the cache with this many traits. Blocks of unequal sizes come one at a time.
+
+        A block is small enough for single precision, and the blocks are added in double.
+        """
         size = self.z.shape[1]
         together = 1 if size % BLOCKS else max(1, 4 * CPU_CACHE * BLOCKS // (size * traits))
         for first in range(0, BLOCKS, together):
@@ -79,7 +81,9 @@ class Studies:
             def cut(values: Tensor, run: slice = run, count: int = count) -> Tensor:
                 own = values[:, run] if values.shape[1] > 1 else values.expand(-1, run.stop - run.start)
                 return (
-                    own.unflatten(1, (count, -1)).transpose(0, 1).to(self.dtype, memory_format=torch.contiguous_format)
+                    own.unflatten(1, (count, -1))
+                    .transpose(0, 1)
+                    .to(torch.float32, memory_format=torch.contiguous_format)
                 )
 
             z, n = cut(self.z), None if self.n is None else cut(self.n)
@@ -87,8 +91,8 @@ class Studies:
                 present = (z - BYTE_MISSING).clamp_(max=1)
                 z = z.mul_(present).mul_(BYTE_STEP)
             else:
-                present = (z if n is None else z * n.log()).isfinite().to(self.dtype)
-                z, n = z.nan_to_num(0, 0, 0) * present, None if n is None else n.nan_to_num(1, 1, 1).clamp_(min=1)
+                present = (z * (0 if n is None else n * 0)).add_(1).nan_to_num_(0)  # quicker than isfinite
+                z, n = z.nan_to_num(0, 0, 0).mul_(present), None if n is None else n.nan_to_num(1, 1, 1).clamp_(min=1)
             share, crowding = cut(self.scores.share[None]), cut(self.scores.crowding[None])
             yield Part(z, present, n, share, share.clamp(min=self.scores.least_share), crowding)
 
@@ -178,7 +182,10 @@ def regress(first: Studies, second: Studies) -> Regression:
         a, b = (own.masked_fill(own <= 0, torch.nan) for own in (a, b))
         return Estimate.of(cross / (a[:, :, None] * b[:, None]).sqrt())
 
-    (a, h), (b, g) = first.own, second.own
+    if second is first:
+        (a, h) = (b, g) = intercept.diagonal(dim1=1, dim2=2), slope.diagonal(dim1=1, dim2=2)
+    else:
+        (a, h), (b, g) = first.own, second.own
     return Regression(
         Estimate.of(intercept), Estimate.of(slope), correlation(slope, h, g), correlation(intercept, a, b)
     )

@@ -121,12 +121,9 @@ class Block:
             columns["ld"], wider = _with_ridge(columns["ld"], people, both)
             columns[outcome] = columns[outcome] * (wider[..., None] if len(declared[outcome].axes) > 1 else wider)
         if "rho" in columns:
-            unknown = columns["rho"].isnan()
-            error = columns["rho_se"].nan_to_num(0.0) if "rho_se" in columns else torch.zeros_like(columns["rho"])
-            columns |= {
-                "rho": columns["rho"].masked_fill(unknown, 0.0),
-                "rho_se": torch.where(unknown, math.nan, error),
-            }
+            rho = columns["rho"]
+            error = 0 * rho.detach() + (columns["rho_se"].nan_to_num(0.0) if "rho_se" in columns else 0)
+            columns |= {"rho": rho.nan_to_num(0.0), "rho_se": error}
         one, *others = (columns["used" + side] for side in used)
         n = (dot(one, *others) if others else one.sum(-1)).long().expand(self.index.shape)
         columns |= {"n_snps": n, "n_dropped": (one.shape[-1] if mask is None else mask.sum(-1)) - n}

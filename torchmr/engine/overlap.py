@@ -25,8 +25,8 @@ class Overlap(NamedTuple):
         if stated is not None or "rho" not in block:
             zero = torch.zeros_like(block["n_snps"], dtype=torch.float64)
             return cls(zero + (stated or 0), zero, torch.full_like(zero, stated is not None, dtype=torch.bool))
-        se = block.mean(block["rho_se"])
-        return cls(block.mean(block["rho"]), se.nan_to_num(0.0), se.isfinite() & (block["n_snps"] > 0))
+        rho, se = block.mean(block["rho"]), block.mean(block["rho_se"])
+        return cls(rho, se.nan_to_num(0.0), se.isfinite() & (block["n_snps"] > 0))
 
     @property
     def columns(self) -> Columns:

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from torchmr import defaults
+from torchmr.data.arrays import is_concrete
 from torchmr.data.declarations import Selection
 from torchmr.data.summary import Row
-from torchmr.inference.tails import normal_log_p
+from torchmr.inference.tails import mills_ratio, normal_log_p
 
 MOST_MISSING = 0.2  # of the variants; rounding makes a few miss the threshold that chose them
 SMALLEST_SPREAD = 1e-8
-FAR = -26.0  # standard deviations; a bound this far away cuts nothing off
+FAR = -20.0  # standard deviations; a bound this far away cuts nothing off
 
 
 def z_of(p: float) -> float:
@@ -70,10 +71,11 @@ class Tails(NamedTuple):
     def of(cls, t: Tensor, h: Tensor, threshold: Tensor | float) -> "Tails":
         above, below = (threshold - t) / h, (threshold + t) / h
         # Everything is divided by the density at the nearer bound, so that nothing underflows.
-        ratio = ((above - below) * (above + below) / 2).clamp(min=-FAR * FAR).exp()
-        above = above.clamp(min=FAR)
-        near, far = (torch.special.erfcx(bound * math.sqrt(0.5)) for bound in (above, below))
-        upper = math.sqrt(2 / math.pi) / torch.addcmul(near, ratio, far)
+        exponent, above = (above - below) * (above + below) / 2, above.clamp(min=FAR)
+        if exponent.is_cpu and is_concrete(exponent) and exponent.numel() and exponent.max() < -FAR * FAR / 8:
+            return cls(above, below, mills_ratio(above).reciprocal(), exponent.new_zeros(()))  # as is usual
+        ratio = exponent.clamp(min=-300).exp()
+        upper = torch.addcmul(mills_ratio(above), ratio, mills_ratio(below)).reciprocal()
         return cls(above, below, upper, upper * ratio)
 
     @property

@@ -90,7 +90,7 @@ def ld_regression(names: list[str], z: Any, n: Any, ld_score: Any, m: float, ld_
     `n` is [trait, variant] or [trait, 1]. A trait whose sizes are all NaN gets no heritability.
     """
     z, n = (torch.as_tensor(each, device="cpu") for each in (z, n))
-    sized = ~n.isnan().all(1)
+    sized = torch.stack([~own.isnan().all() for own in n])
     n = n if sized.all() else torch.where(sized[:, None], n, m)
     score, weight = (
         None if own is None else torch.tensor(np.asarray(own, float), device="cpu") for own in (ld_score, ld_weight)

@@ -102,12 +102,21 @@ class Finder:
                 ]
             entries += own
             inputs.append(records)
+        self._add_overlaps([entry for entry in entries if "z" in entry], stacks["overlaps"])
         extras = stacked(stacks)
         if "matches" in extras:
             extras["matches"] = extras["matches"].astype({"dropped": "category"})
         table = extras.pop("records", pd.DataFrame({"snp": []}))
         about = {"entries": entries, "inputs": inputs, "offsets": self.offsets, "first_exposures": self.first_exposures}
         return Piece(table, about, extras)
+
+    def _add_overlaps(self, entries: list[Entry], stack: Stack) -> None:
+        z = [entry.pop("z") for entry in entries]
+        if self.overlaps is not None and entries:
+            studies = [self.harmoniser.name, *self.companions, *entries[0]["studies"]]
+            for entry, found in zip(entries, self.overlaps.with_outcomes(z, studies), strict=True):
+                if found is not None:
+                    entry["first_overlap"] = stack.add(found)[0]
 
     def _read(self, reader: Reader, study: Study, record: Record) -> list[Member]:
         gwas, found = reader.whole(study, self.wanted)
@@ -168,8 +177,6 @@ class Finder:
         entry["first_match"] = stacks["matches"].add(pd.DataFrame(matches))[0]
         samples = [self.context.samples(member) for member in members]
         entry["background"] = [stacks["backgrounds"].add(own) for own, _ in samples if own is not None]
-        studies = [self.harmoniser.name, *self.companions, *names]
-        if self.overlaps and (found := self.overlaps.with_outcome([z for _, z in samples], studies)) is not None:
-            entry["first_overlap"] = stacks["overlaps"].add(found)[0]
+        entry["z"] = [z for _, z in samples]  # until the piece's overlaps are known
         entry["troubles"] = [[*self.groups[group], text] for group, text in aligned.troubles.items()]
         return entry

@@ -1,6 +1,5 @@
 """Sample overlap in the pipeline: LD score regression on a fixed set of variants, read along with the instruments."""
 
-import itertools
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -23,6 +22,7 @@ from torchmr.io.export import replacing
 VARIANTS, LEAST_VARIANTS = 200_000, 25_000  # with fewer, the standard error is beyond use
 LARGEST_SE, LARGEST_RHO = 0.02, 0.99
 LAYOUT = 1
+TOGETHER = 16  # outcomes, which share one pass over the exposures
 LEAST_NULL_SHARE = 0.1  # of z-scores under 0.7, which is a half where there is no effect
 MOST_TURNED = 0.001  # of a study's variants on the other strand, for its palindromes to be trusted
 
@@ -80,7 +80,7 @@ class OverlapSample:
         whole = len(present) >= LEAST_VARIANTS // 2 and np.mean(np.abs(present) * BYTE_STEP < 0.7) > LEAST_NULL_SHARE
         return z if whole else None
 
-    def studies(self, z: Sequence[np.ndarray]) -> Studies:
+    def studies(self, z: Sequence[Any]) -> Studies:
         return Studies(torch.from_numpy(np.stack(z)), None, self.scores)
 
 
@@ -96,30 +96,34 @@ class Overlaps:
     def _first(self) -> Studies:
         return self.sample.studies([z for place in self.usable for z in self.exposures[place] if z is not None])
 
-    def with_outcome(self, outcome: Sequence[np.ndarray | None], names: Sequence[str]) -> pd.DataFrame | None:
-        """A row for each exposure, in an instrument table's columns. `names` are those of a problem's studies."""
-        present = [z for z in outcome if z is not None]
-        if not self.usable or len(present) < len(outcome):
-            return None
-        columns: dict[str, Any] = {}
-        if list(names) == ["exposure", "outcome"]:
-            found = regress(self._first, second := self.sample.studies(present))
-            known = (found.rho.se[:, 0] <= LARGEST_SE) & (found.rho.value[:, 0].abs() < LARGEST_RHO)
-            columns = {"rho": found.rho.value[:, 0], "rho_se": found.rho.se[:, 0].clamp(min=1e-4)}
-            columns = {name: values.round(decimals=4) for name, values in columns.items()}
-            if self.whole:
-                parts = itertools.chain(
-                    *(
-                        (a[0], b[0], c.value[:, 0])
-                        for a, b, c in zip(self._first.own, second.own, found[:2], strict=True)
-                    )
-                )
-                columns |= {name: part.round(decimals=6) for name, part in zip(LDSC_COLUMNS, parts, strict=True)}
-            columns = {name: torch.where(known, values, torch.nan).numpy() for name, values in columns.items()}
+    def with_outcomes(
+        self, outcomes: Sequence[Sequence[np.ndarray | None]], names: Sequence[str]
+    ) -> list[pd.DataFrame | None]:
+        """For each outcome, a row for each exposure in a table's columns. `names` are a problem's studies."""
+        whole = [place for place, own in enumerate(outcomes) if self.usable and all(z is not None for z in own)]
+        found: dict[int, Any] = {}
+        if list(names) != ["exposure", "outcome"]:
+            for place in whole:
+                found[place] = [self._among([*self.exposures[each], *outcomes[place]], names) for each in self.usable]
         else:
-            rows = [self._among([*self.exposures[place], *present], names) for place in self.usable]
-            columns = {name: [row[name] for row in rows] for name in rows[0]}
-        return pd.DataFrame(columns, self.usable).reindex(range(len(self.exposures)))
+            for run in (whole[start : start + TOGETHER] for start in range(0, len(whole), TOGETHER)):
+                columns = self._of_pairs(self.sample.studies([outcomes[place][0] for place in run]))
+                found |= {place: {name: own[:, at] for name, own in columns.items()} for at, place in enumerate(run)}
+        tables = {
+            place: pd.DataFrame(own, self.usable).reindex(range(len(self.exposures))) for place, own in found.items()
+        }
+        return [tables.get(place) for place in range(len(outcomes))]
+
+    def _of_pairs(self, outcomes: Studies) -> dict[str, np.ndarray]:
+        """[exposure, outcome]. They are rounded, so that a pair has the same numbers whichever others it is with."""
+        found = regress(self._first, outcomes)
+        known = (found.rho.se <= LARGEST_SE) & (found.rho.value.abs() < LARGEST_RHO)
+        columns = {"rho": found.rho.value.round(decimals=4), "rho_se": found.rho.se.clamp(min=1e-4).round(decimals=4)}
+        if self.whole:
+            sides = zip(self._first.own, outcomes.own, (found.intercept, found.slope), strict=True)
+            parts = [part for ours, theirs, cross in sides for part in (ours[0, :, None], theirs[0], cross.value)]
+            columns |= {name: part.round(decimals=5) for name, part in zip(LDSC_COLUMNS, parts, strict=True)}
+        return {name: torch.where(known, values, torch.nan).numpy() for name, values in columns.items()}
 
     def _among(self, z: Sequence[Any], names: Sequence[str]) -> dict[str, float]:
         rho = regress(studies := self.sample.studies(z), studies).rho

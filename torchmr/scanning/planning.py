@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from torchmr.gwas.overlap import LEAST_VARIANTS, TOGETHER
 from torchmr.gwas.panel import Panel
 from torchmr.gwas.reading import Record, new_record, recording
 from torchmr.io.checksums import file_state
@@ -25,6 +26,7 @@ from torchmr.scanning.runs import ELSEWHERE, Run
 MOST_PAIRS = 100_000_000
 TYPICAL_VARIANTS = 100
 MOST_TOGETHER = 16  # exposure files in a piece
+MANY_EXPOSURES = 100  # from here, a pass over their z-scores for overlap is worth sharing among several outcomes
 Unit = list[Study]
 
 
@@ -115,7 +117,12 @@ class FilePlanner:
         plan.units = {token: _specified(unit) for token, unit in units.items()}
         names = (f"{identity}-{number:09}" for number in range(1, 10**9))
         _plan_exposures(plan, units, usable, names)
-        _plan_look_ups(plan, units, usable, names)
+        many = (
+            self.given["overlap"]
+            and len(plan.exposures) >= MANY_EXPOSURES
+            and len(Panel.open(self.given["panel"])) >= LEAST_VARIANTS
+        )
+        _plan_look_ups(plan, units, usable, names, min(TOGETHER, math.ceil(len(plan.outcomes) / 8)) if many else 1)
         if not self.given["grouped"]:
             plan.expanding = _expanding(plan, units, earlier)
         states = {file: file_state(file) for file in self.files()}
@@ -185,7 +192,10 @@ def _plan_exposures(plan: GridPlan, units: dict[str, Unit], earlier: list[Usable
         plan.exposure_pieces[next(names)] = [token for tokens in files[start : start + together] for token in tokens]
 
 
-def _plan_look_ups(plan: GridPlan, units: dict[str, Unit], earlier: list[Usable], names: Iterator[str]) -> None:
+def _plan_look_ups(
+    plan: GridPlan, units: dict[str, Unit], earlier: list[Usable], names: Iterator[str], together: int
+) -> None:
+    """A new piece has the outcomes of `together` files."""
     waiting = {token: set(plan.exposure_pieces) for token in plan.outcomes}
     for run, usable in earlier:
         for piece, contents in run.settings["grid"]["look_ups"].items():
@@ -199,7 +209,9 @@ def _plan_look_ups(plan: GridPlan, units: dict[str, Unit], earlier: list[Usable]
                 plan.look_ups[piece] = {"units": tokens, "exposure_pieces": covered}
                 for token in filter(None, wanted):
                     waiting[token] -= set(covered)
-    for tokens in _by_file([token for token in plan.outcomes if waiting[token]], units):
+    files = _by_file([token for token in plan.outcomes if waiting[token]], units)
+    for start in range(0, len(files), together):
+        tokens = [token for own in files[start : start + together] for token in own]
         for lacking in dict.fromkeys(frozenset(waiting[token]) for token in tokens):
             pieces = [name for name in plan.exposure_pieces if name in lacking]
             plan.look_ups[next(names)] = {

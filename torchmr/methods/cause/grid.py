@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,8 @@ class Axis(NamedTuple):
     z: Tensor
 
     @classmethod
-    def of(cls, centre: Tensor, width: Tensor, low: Tensor | float, high: Tensor | float, size: int) -> "Axis":
+    def of(cls, place: Sequence[Tensor], low: Tensor | float, high: Tensor | float, size: int) -> "Axis":
+        centre, width = place
         first, last = (((end - centre) / width).asinh() for end in (low, high))
         return cls(
             centre, width, torch.lerp(first, last, torch.linspace(0, 1, size, dtype=centre.dtype, device=centre.device))

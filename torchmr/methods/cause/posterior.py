@@ -1,7 +1,8 @@
 """CAUSE's posteriors for one pair, by quadrature over γ, δ = γ + η and logit q."""
 
+import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +17,9 @@ Q_PRIOR = 10  # q ~ Beta(1, 10)
 ROUGH, ROUGH_PASSES = (16, 32, 12), 3
 LEVELS = (0.5, 0.025, 0.975)
 GROUP = 4  # variants whose likelihoods one matrix product multiplies together
+TOGETHER = 4  # groups whose product takes one logarithm
 LEAST_LOG = -150.0  # of a density over its largest, so that a group's product cannot underflow
-NEGLIGIBLE = 1e-11  # a node's share of the posterior
+NEGLIGIBLE, UNREACHED = 1e-11, 1e-14  # shares of the posterior: for a node, and for a slope on the rough grid
 
 
 class Model(NamedTuple):
@@ -46,7 +48,7 @@ class Model(NamedTuple):
             squares = torch.addcmul(y - x * shared / u, x * a2 / u, slopes, value=-1).square()
             exponent = torch.addcdiv(weights.log()[:, None] - (x.square() / u + u.log()) / 2, squares, v, value=-0.5)
             top = exponent.detach().amax(1, keepdim=True)
-            parts.append(((exponent - top).clamp(min=-300).exp() * v.rsqrt()).sum(1).log() + top[:, 0])
+            parts.append((exponent.sub_(top).clamp_(min=-300).exp_() * v.rsqrt()).sum(1).log() + top[:, 0])
         return torch.cat(parts) - math.log(2 * math.pi)
 
     def log_likelihood(self, gamma: Tensor, eta: Tensor, q: Tensor) -> Tensor:
@@ -56,9 +58,10 @@ class Model(NamedTuple):
 class Posterior:
     """On a grid, as `masses` [γ, q, δ]. The sharing model has no axis for γ, and one node at 0."""
 
-    def __init__(self, model: Model, gamma: Axis | None, logit: Axis, delta: Axis) -> None:
+    def __init__(self, model: Model, gamma: Axis | None, logit: Axis, delta: Axis, span: slice) -> None:
+        """Only the `span` of γ's nodes can have any mass."""
         self.model, self.gamma, self.logit, self.delta = model, gamma, logit, delta
-        slopes, self.q = model.x.new_zeros(1) if gamma is None else gamma.nodes, logit.nodes.sigmoid()
+        slopes, self.q = model.x.new_zeros(1) if gamma is None else gamma.nodes[span], logit.nodes.sigmoid()
         log_f = model.log_f(torch.cat([slopes, delta.nodes]))
         self.offset = log_f.detach().amax(1)
         self.own, self.shared = (
@@ -66,15 +69,17 @@ class Posterior:
         )
         squares = slopes[:, None].square() + (delta.nodes - slopes[:, None]).square()
         by_slopes = (
-            delta.log_weights - squares / (2 * model.prior_sd**2) + (0 if gamma is None else gamma.log_weights[:, None])
+            delta.log_weights
+            - squares / (2 * model.prior_sd**2)
+            + (0 if gamma is None else gamma.log_weights[span, None])
         )
         by_q = logit.log_weights + logsigmoid(logit.nodes) + Q_PRIOR * logsigmoid(-logit.nodes)
         log_masses = self._log_likelihood() + by_slopes[:, None] + by_q[:, None]
-        self.masses = log_masses.flatten().softmax(0).view_as(log_masses)
+        self.masses, self.span = log_masses.flatten().softmax(0).view_as(log_masses), span
 
     def _log_likelihood(self) -> Tensor:
         """Π((1 − q)·own + q·shared) over a group is a sum over its subsets, whose terms split between γ, q and δ."""
-        spare = -len(self.own) % GROUP
+        spare = -len(self.own) % (GROUP * TOGETHER)
         own, shared = (
             pad(each, (0, 0, 0, spare), value=1.0).unflatten(0, (-1, GROUP)) for each in (self.own, self.shared)
         )
@@ -86,9 +91,11 @@ class Posterior:
             )
             by_q = torch.cat([by_q * (1 - self.q), by_q * self.q])
         shape = left.shape[2], len(self.q), right.shape[2]
-        total, together = self.q.new_zeros(shape[0] * shape[1], shape[2]), max(1, self.model.budget // math.prod(shape))
-        for first, second in zip(left.split(together), right.split(together), strict=True):
-            logs = ((first[..., None] * by_q[:, None]).flatten(2).mT @ second).log()
+        total, at_once = self.q.new_zeros(()), max(1, self.model.budget // math.prod(shape))
+        for first, second in zip(left.split(TOGETHER * at_once), right.split(TOGETHER * at_once), strict=True):
+            first = (first[..., None] * by_q[:, None]).flatten(2).mT
+            product = functools.reduce(torch.mul, map(torch.matmul, first.chunk(TOGETHER), second.chunk(TOGETHER)))
+            logs = product.clamp(min=1e-300).log()
             total = total + (logs.sum(0) if len(logs) > 1 else logs[0])
         return total.view(shape)
 
@@ -105,27 +112,43 @@ class Posterior:
         return found
 
     @classmethod
-    def _at(cls, model: Model, places: list[tuple[Tensor, ...] | None], sizes: tuple[int, ...]) -> "Posterior":
-        (gamma, logit, delta), reach = places, REACH * model.prior_sd
-        assert logit is not None and delta is not None  # noqa: PT018
-        first = None if gamma is None else Axis.of(gamma[0], gamma[1], -reach, reach, sizes[0])
+    def _at(cls, model: Model, places: list[Any], sizes: tuple[int, ...], reached: Tensor | None = None) -> "Posterior":
+        """`places` has each axis's centre and width, and `reached` the least and the largest γ that can have mass."""
+        reach, span = REACH * model.prior_sd, slice(None)
+        gamma = None if places[0] is None else Axis.of(places[0], -reach, reach, sizes[0])
+        if gamma is not None and reached is not None:
+            first, last = torch.searchsorted(gamma.nodes.detach(), reached.detach()).tolist()
+            span = slice(min(first, sizes[0] - 1), max(last, first + 1))
         return cls(
             model,
-            first,
-            Axis.of(logit[0], logit[1], *LOGIT_RANGE, sizes[2]),
-            Axis.of(delta[0], delta[1], -reach, reach, sizes[1]),
+            gamma,
+            Axis.of(places[1], LOGIT_RANGE[0], LOGIT_RANGE[1], sizes[2]),
+            Axis.of(places[2], -reach, reach, sizes[1]),
+            span,
         )
 
     def _marginal(self, place: int) -> Tensor:
-        return self.masses.sum([axis for axis in range(3) if axis != place])
+        masses = self.masses.sum([axis for axis in range(3) if axis != place])
+        if place or self.gamma is None:
+            return masses
+        first, last, _ = self.span.indices(len(self.gamma.z))
+        return pad(masses, (first, len(self.gamma.z) - last))
+
+    def _reached(self) -> Tensor | None:
+        """The nodes of γ on either side of those that have mass."""
+        if self.gamma is None:
+            return None
+        heavy, nodes = ~(self._marginal(0) < UNREACHED), pad(self.gamma.nodes, (1, 1), value=math.inf)
+        places = heavy.nonzero()[:, 0]
+        return torch.stack([nodes[places[0]] if places[0] else -nodes[0], nodes[places[-1] + 2]])
 
     def moved(self, sizes: tuple[int, ...]) -> "Posterior":
         """With each axis centred on its median, and as wide as its interquartile range; half of that for δ."""
-        places: list[tuple[Tensor, ...] | None] = []
+        places: list[Any] = []
         for place, (axis, share) in enumerate(((self.gamma, 1.0), (self.logit, 1.0), (self.delta, 0.5))):
             found = None if axis is None else axis.quantiles(self._marginal(place), (0.25, 0.5, 0.75))
             places.append(None if found is None else (found[1], share * (found[2] - found[0])))
-        return self._at(self.model, places, sizes)
+        return self._at(self.model, places, sizes, None if sizes == ROUGH else self._reached())
 
     def slope(self) -> Tensor:
         """γ's median, its 95% interval, and its sd."""
@@ -149,7 +172,7 @@ class Posterior:
         values = Axis(
             self.delta.centre - self.gamma.centre, self.delta.width, torch.lerp(self.delta.z[0], self.delta.z[-1], fine)
         ).nodes
-        total = self.delta.below(cumulative, self.gamma.nodes[:, None] + values).sum(0)
+        total = self.delta.below(cumulative, self.gamma.nodes[self.span, None] + values).sum(0)
         place = (
             places_of(total, cumulative[:, -1].sum() * total.new_tensor(LEVELS))
             .nan_to_num(0.0)
@@ -160,14 +183,15 @@ class Posterior:
     @torch.no_grad()
     def leave_one_out(self) -> tuple[Tensor, Tensor]:
         """Each variant's log density given the others, and its probability of acting through the shared factor."""
-        inverse, through, kept = torch.zeros_like(self.offset), torch.zeros_like(self.offset), self.masses > NEGLIGIBLE
-        odds, owns, shared = self.logit.nodes.exp(), self.own.T.contiguous(), self.shared.T.contiguous()
-        for own, masses, used in zip(owns, self.masses, kept, strict=True):
-            q, delta = used.nonzero().T
-            # 1/L is 1/((1 − q)·(own + odds·shared)).
-            weights = masses[q, delta] * (1 + odds[q])
-            for run in torch.arange(len(q), device=q.device).split(max(1, self.model.budget // len(own))):
-                parts = torch.addcmul(own, shared[delta[run]], odds[q[run], None]).reciprocal_()
-                sums = torch.stack([weights[run], masses[q[run], delta[run]]]) @ parts
-                inverse, through = inverse + sums[0], through + sums[1] * own
-        return self.offset - inverse.log(), 1 - through
+        kept, odds = self.masses > NEGLIGIBLE, self.logit.nodes.exp()
+        # Single precision is enough here. 1/L is (1 + odds)/(own + odds·shared).
+        own, shared = (each.T.clamp(min=1e-30).float().contiguous() for each in (self.own, self.shared))
+        weights = (torch.stack([self.masses * (1 + odds[:, None]), self.masses], 1) * kept[:, None]).float().flatten(2)
+        scaled, sums = (odds.float()[:, None, None] * shared).flatten(0, 1), own.new_zeros(len(own), 2, own.shape[1])
+        rows, size = kept.any(2), max(1, 2 * self.model.budget // own.shape[1])
+        for place, (row, used) in enumerate(zip(own, rows.tolist(), strict=True)):
+            if any(used):
+                first, last = used.index(True) * len(shared), (len(used) - used[::-1].index(True)) * len(shared)
+                for run in (slice(start, min(start + size, last)) for start in range(first, last, size)):
+                    sums[place].addmm_(weights[place, :, run], (row + scaled[run]).reciprocal_())
+        return self.offset - sums[:, 0].double().sum(0).log(), 1 - (sums[:, 1] * own).double().sum(0)

@@ -68,7 +68,7 @@ class Int2MR(Bayesian):
         Of the inverse gamma prior on every variance.
     p_selection : float, optional
         The threshold that chose the variants in the exposure's study, or 1 if another study chose them. By default it
-        is the one that `prepare` recorded, or else 5e-8 if nearly all of the variants pass that.
+        is the one that `prepare` recorded, or else 5e-8 if the variants' z-scores stop abruptly there.
     target_ess, max_draws : int
         HMC stops at this effective sample size, or with a status at the cap (by default 50 times the target).
     """

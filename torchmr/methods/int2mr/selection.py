@@ -17,7 +17,8 @@ from torchmr.data.declarations import Selection
 from torchmr.engine.selection import Threshold
 from torchmr.engine.shrinkage import shrink
 
-NEARLY_ALL = 0.98  # of the variants; without a record, the published model is kept unless these pass the threshold
+# Without a record, the published model is kept unless nearly all variants pass the threshold, and many only just.
+NEARLY_ALL, MANY, ONLY_JUST = 0.98, 0.25, 1.0
 WIDTHS = (0.02, 1.0)  # of the prior on log σγ²
 
 
@@ -61,6 +62,7 @@ def conditioned(
     active = (threshold.least > 0) & ~threshold.missed & threshold.passed.any(1) & ("ld" not in block)
     if p is None and "selection_z" not in block and (selection is None or selection.source == "given"):
         active &= threshold.passed.sum(1) >= NEARLY_ALL * block["n_snps"]
+        active &= block.mean((z.abs() < threshold.z + ONLY_JUST).double()) >= MANY
         threshold = threshold._replace(missed=torch.zeros_like(active))
     threshold = threshold._replace(least=threshold.least * active)
     if not active.any():

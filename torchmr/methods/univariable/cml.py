@@ -24,6 +24,7 @@ from torchmr.inference.ordering import sort_rows
 from torchmr.inference.resample import mean_and_variance, replicate
 
 MAX_STEPS, LAST_STEP = 200, 1e-7  # in standard units; one exact Newton step follows
+FIRST_SWEEPS = 3  # which hardly any descent can do without, and which therefore need no test
 NEGLIGIBLE = 50.0  # a BIC this far above the best has a weight of 1e-11
 FIRST_SHARES = (0.0, 0.05, 0.15, 0.35)  # of invalid variants, tried first to bound the best BIC
 # For a perturbed sample: the BIC beyond which a model's weight is under 1e-4, and where its descents hand over.
@@ -133,7 +134,7 @@ class CML(Method):
         if job.brief:
             return Fit(terms)
         valid = _descend([column.detach() for column in data], fit.n_invalid.nan_to_num(0.0).long(), plan)[1]
-        return Fit(terms, variants={"valid": valid & fit.n_invalid.isfinite()[:, None]})
+        return Fit(terms, variants={"valid": (valid > 0) & fit.n_invalid.isfinite()[:, None]})
 
 
 def _average(data: list[Tensor], penalty: Tensor, plan: Plan) -> Averaged:
@@ -172,8 +173,8 @@ def _quick_average(data: list[Tensor], penalty: Tensor, plan: Plan) -> Tensor:
         source, invalid = wanted.nonzero().T
         parts = []
         for run in plan.chunks(len(source), data[0].shape[1] // 4, cached=True):
-            slope, valid = _descend([column[source[run]] for column in narrow], invalid[run], plan, SAMPLE_STEP)
-            parts.append(_polished([column[source[run]] for column in data[:-1]], slope.double(), valid))
+            slope, valid = _descend(_take(narrow, source[run]), invalid[run], plan, SAMPLE_STEP)
+            parts.append(_polished(_take(data[:-1], source[run]), slope.double(), valid.double()))
         found, deviances = join(parts)
         slopes = slopes.index_put((source, invalid), found)
         criteria = criteria.index_put((source, invalid), deviances + invalid * penalty[source])
@@ -181,6 +182,10 @@ def _quick_average(data: list[Tensor], penalty: Tensor, plan: Plan) -> Tensor:
     usable = criteria.isfinite().any(1)
     weights = (-criteria.masked_fill(~usable[:, None], 0.0) / 2).softmax(1)
     return (weights * slopes).sum(1).masked_fill(~usable, math.nan)
+
+
+def _take(data: list[Tensor], rows: Tensor) -> list[Tensor]:
+    return [column.index_select(0, rows) for column in data]
 
 
 def _bounds(data: list[Tensor], penalty: Tensor, plan: Plan) -> Tensor:
@@ -193,7 +198,7 @@ def _bounds(data: list[Tensor], penalty: Tensor, plan: Plan) -> Tensor:
         open_ = (invalid * penalty < bounds.amin(1)).nonzero()[:, 0]
         for run in plan.chunks(len(open_), data[0].shape[1] // 4, cached=True):
             rows = open_[run]
-            x, y, vx, w, leak, _ = own = [column[rows] for column in data]
+            x, y, vx, w, leak, _ = own = _take(data, rows)
             slope = _descend(own, invalid[rows], plan, PROBE_STEP)[0][:, None] - leak
             squares = torch.addcmul(y, x, slope, value=-1).square_().mul_(w).div_((vx * w).mul_(slope.square()).add_(1))
             bounds[rows] = torch.fmin(bounds[rows], penalties[rows] + sort_rows(squares).cumsum(1).flip(1))
@@ -259,35 +264,38 @@ def _fit(data: list[Tensor], invalid: Tensor, penalty: Tensor, plan: Plan) -> tu
 @torch.no_grad()
 def _descend(data: list[Tensor], invalid: Tensor, plan: Plan, last_step: float = LAST_STEP) -> tuple[Tensor, Tensor]:
     """Coordinate descent from 0, with the `invalid` largest residuals set aside. Gives the slope and the valid set."""
-    effects, kept = torch.zeros_like(data[0]), torch.zeros_like(data[-1])
-    x, y, vx, w, leak, _ = data
-    ratio = vx * w
-    sweep = _sweep if last_step == LAST_STEP else _long_sweep
+    x, y, vx, w, leak, mask = data
+    root = w.sqrt()
+    sweep, columns = _sweep if last_step == LAST_STEP else _long_sweep, [invalid, x * root, y * root, vx * w, leak]
+    slope, effects, kept = x.new_zeros(len(x)), torch.zeros_like(x), torch.zeros_like(x)
+    every = torch.arange(len(x), device=x.device) if plan.compiled else None  # so that one build serves both
+    for _ in range(FIRST_SWEEPS):
+        slope, effects, kept = plan.call(sweep, [slope], [*columns, effects], rows=every, axis=0)
 
     def step(state: Descent, rows: Tensor) -> tuple[Descent, Tensor]:
-        moved, effect, valid = plan.call(sweep, state, [invalid, x, y, ratio, w, leak, effects], rows=rows, axis=0)
+        moved, effect, valid = plan.call(sweep, state, [*columns, effects], rows=rows, axis=0)
         effects.index_copy_(0, rows, effect)
         kept.index_copy_(0, rows, valid)
         return Descent(moved), ~((moved - state.slope).abs() > last_step * (1 + moved.abs()))
 
-    return iterate(step, Descent(effects.new_zeros(len(effects))), MAX_STEPS, ["slope"])[1], kept & data[-1]
+    return iterate(step, Descent(slope), MAX_STEPS, ["slope"])[1], kept.mul_(mask)
 
 
 def _sweep(slope: Tensor, invalid: Tensor, *data: Tensor, long: bool = False) -> tuple[Tensor, ...]:
-    """The next slope, and the true exposure effects and valid set behind it."""
-    x, y, ratio, w, leak, effect = data
+    """The next slope, and the true exposure effects and valid set, as ones, behind it. Effects are over sy."""
+    x, y, ratio, leak, effect = data
     width, own = x.shape[1], slope[:, None] - leak
     fitted = own * effect
     residual = y - fitted
-    sizes = (residual * residual).mul_(w)
+    sizes = residual.abs()
     if not long:  # a hair more for later variants breaks ties, which perturbed samples do not have
         sizes = sizes.mul_(1 + 1e-12 * torch.arange(width, dtype=x.dtype, device=x.device))
-    valid = sizes <= sort_rows(sizes).gather(1, width - 1 - invalid[:, None])
-    kept = valid.to(x.dtype)
-    target, leverage = fitted.addcmul_(residual, kept), ratio * own
+    largest = sort_rows(sizes).gather(1, width - 1 - invalid[:, None])
+    valid = (largest - sizes).sign_().add_(1).clamp_(max=1)  # quicker than a comparison
+    target, leverage = fitted.addcmul_(residual, valid), ratio * own
     effect = torch.addcmul(x, leverage, target).div_(leverage.mul_(own).add_(1))
-    weighted = (w * effect).mul_(kept) if long else w * effect
-    step = (weighted * target.addcmul_(own, effect, value=-1)).sum(1) / weighted.mul_(effect).sum(1)
+    counted = effect * valid if long else effect
+    step = target.addcmul_(own, effect, value=-1).mul_(counted).sum(1) / (counted * effect).sum(1)
     return slope + step, effect, valid
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchmr.data.arrays import is_concrete
 from torchmr.data.block import Block
 from torchmr.data.declarations import Needs, Shows
 from torchmr.data.options import between, one_of
@@ -97,7 +98,7 @@ class Conditional(Method):
 
     def fit_block(self, block: Block, job: Job) -> Fit:
         flat = block if "mask" in block else block.flatten()
-        runs = job.plan.chunks(len(flat.index), flat["mask"].shape[1] // 2, cached=True)
+        runs = job.plan.chunks(len(flat.index), flat["mask"].shape[1], cached=True)
         parts = [self._rows(flat.select(run), job) for run in runs]
         joined = join([list(part.values()) for part in parts])
         columns = {name: values.view(block.index.shape) for name, values in zip(parts[0], joined, strict=True)}
@@ -106,18 +107,19 @@ class Conditional(Method):
 
     def _rows(self, block: Block, job: Job) -> Columns:
         (x, sx, y, sy), overlap = block.pair(), Overlap.of(block, self.rho)
-        recorded = block.columns.get("selection_z")
-        threshold = Threshold.of(x / sx, block["mask"], recorded, job.data.selection, self.p_selection)
-        kept, turn = threshold.passed, torch.where(x < 0, -1.0, 1.0)
+        z, recorded = x / sx, block.columns.get("selection_z")
+        threshold = Threshold.of(z, block["mask"], recorded, job.data.selection, self.p_selection)
+        kept, turn = threshold.passed, torch.ones_like(x).copysign(x.detach())
         rho = block["rho"] if "rho" in block and self.rho is None else overlap.rho[:, None]
-        count, z = block.counts() * kept, x * turn / sx
-        variants = Variants(z, y * turn * kept / sy, sx * kept / sy, kept / sy.square(), rho, threshold.z, count)
+        ones = kept.double()
+        z, inverse, counts = z * turn, ones / sy, ones * block["count"] if "count" in block else ones
+        variants = Variants(z, y * turn * inverse, sx * inverse, inverse.square(), rho, threshold.z, counts)
         line, rho_error = Line.of(variants), _rho_error(variants, overlap.se)
 
-        statistic = _statistic(torch.zeros_like(line.slope), line.tau2, *variants, rho_error)[0]
+        n, statistic = ones.sum(1).long(), _statistic(torch.zeros_like(line.slope), line.tau2, *variants, rho_error)[0]
         log_p = normal_log_p(statistic) if line.df is None else t_log_p(statistic, line.df)
-        status = flag(Status.TOO_FEW_VARIANTS, ~kept.any(1), torch.zeros_like(kept[:, :0].sum(1), dtype=torch.int8))
-        status = flag(Status.NO_EXPOSURE_EFFECT, ~((z != 0) & kept).any(1), status)
+        status = flag(Status.TOO_FEW_VARIANTS, n == 0, torch.zeros_like(n, dtype=torch.int8))
+        status = flag(Status.NO_EXPOSURE_EFFECT, (z * ones).sum(1) == 0, status)
         missing, found = torch.full_like(log_p, math.nan), torch.zeros_like(overlap.known)
         columns = {"estimate": line.slope, "se": line.se, "ci_low": missing, "ci_high": missing, **p_columns(log_p)}
         columns |= {"tau2": line.tau2, "ivw_estimate": line.slope, "rho_to_vanish": missing}
@@ -130,7 +132,7 @@ class Conditional(Method):
             columns["rho_to_vanish"] = test.rho_to_vanish(~overlap.known)
         assumed = {"estimator": (~found).to(torch.int8), "p_selection": threshold.p, **overlap.columns}
         rest = {"status": flag(Status.SELECTION_MISMATCH, threshold.missed, status)}
-        return blank(columns, status != 0) | assumed | rest | {"left_out": block["n_snps"] - kept.sum(1)}
+        return blank(columns, status != 0) | assumed | rest | {"left_out": block["n_snps"] - n}
 
     @staticmethod
     def describe(rows: Mapping[Any, Row]) -> list[str]:
@@ -149,7 +151,7 @@ class Conditional(Method):
 
 def _rho_error(variants: Variants, se: Tensor) -> Tensor:
     """A wrong ρ moves the mean of z·r by itself, and again through the variants that it carries over the threshold."""
-    if se.is_cpu and not torch.compiler.is_compiling() and not se.any():
+    if se.is_cpu and is_concrete(se) and not se.any():
         return se[:, None]
     gap = ((variants.z - variants.threshold) / NEAR).clamp(min=0)
     density = (2 - gap) * (-gap).exp() / NEAR  # a kernel without bias at the edge
