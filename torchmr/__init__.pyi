@@ -3,6 +3,8 @@ from . import simulate as simulate
 from .analysis import diagnostics as diagnostics
 from .analysis.correction import correct_selection as correct_selection
 from .analysis.enrichment.analysis import enrich as enrich
+from .analysis.finemapping import check_ld as check_ld
+from .analysis.finemapping import finemap as finemap
 from .analysis.fitting import fit as fit
 from .analysis.influence import influence as influence
 from .analysis.sensitivity.analysis import Sensitivity as Sensitivity
@@ -40,6 +42,11 @@ from .methods.lova.method import LOVA as LOVA
 from .methods.multivariable.regression import MultivariableEgger as MultivariableEgger
 from .methods.multivariable.regression import MultivariableIVW as MultivariableIVW
 from .methods.pcmr.method import PCMR as PCMR
+from .methods.regional.coloc import Coloc as Coloc
+from .methods.regional.coloc_susie import ColocSuSiE as ColocSuSiE
+from .methods.regional.components import PCGMM as PCGMM
+from .methods.regional.components import PCIVW as PCIVW
+from .methods.regional.smr import SMR as SMR
 from .methods.registry import METHODS as METHODS
 from .methods.univariable.apss import APSS as APSS
 from .methods.univariable.cml import CML as CML

@@ -101,11 +101,14 @@ def from_files(size: Size) -> Iterator[Cell]:
             methods = ["conditional", "ivw", "rivw", "apss"]
             table = mr.scan(*genome.write(traits), genome.panel, out=Path(folder, str(number)), methods=methods)
             truth = truths(table, traits)
-            table = table.assign(covered=(table.ci_low <= truth) & (truth <= table.ci_high), found=table.pvalue < 0.05)
+            table = table.assign(
+                covered=(table.ci_low <= truth) & (truth <= table.ci_high),
+                found=(table.pvalue < 0.05) & (table.status == "ok"),
+            )
             # `conditional` assumes that direct effects average out, and only MR-APSS allows for a shared background.
             lead = "apss" if traits.shared else "conditional"
             for measure, column, rows, bounds in (
-                ("false positives", "found", truth == 0, (0.03 if number == 0 else None, 0.08)),
+                ("false positives, with the status ok", "found", truth == 0, (0.03 if number == 0 else None, 0.08)),
                 ("coverage of the effect", "covered", truth != 0, (0.9, None)),
             ):
                 own = {key: torch.tensor(table[column][rows & (table.method == key)].to_numpy()) for key in methods}

@@ -106,3 +106,14 @@ def test_methods_of_several_studies_get_their_noise_correlation(world):
     traits = mr.prepare(studies, world.panel, methods="flowmr", select=list(studies.values())[:2], background=0)
     matrix = mr.Traits.from_frame(traits.instruments).noise_corr[0]
     close(matrix[[0, 0, 1], [1, 2, 2]], DESIGN.rho, atol=0.04)
+
+
+def test_dense_signals_with_much_overlap(world):
+    """rivw's noise must have the errors' LD, and MR-APSS's normal effects cannot size so large an allowance."""
+    dense = Traits(4, rho=0.6, causal=6000, size=2.4)
+    table = mr.scan(
+        *world.genome.write(dense, "dense_"), world.panel, out=world.genome.folder / "dense", methods=["rivw", "apss"]
+    )
+    rivw = table.assign(error=(table.estimate - truths(table, dense)) / table.se).query("method == 'rivw'")
+    assert abs(rivw.error.mean()) < 0.8
+    assert (table.status[table.method == "apss"] == "strong_overlap").mean() > 0.7

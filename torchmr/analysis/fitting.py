@@ -118,7 +118,7 @@ def table_methods(prepared: Prepared, scan: bool = False, **relations: Any) -> l
 
 def check_correctable(models: Iterable[Method]) -> None:
     for model in models:
-        if data_class(model) is not Pairs or model.needs.region or model.needs.ld == "required":
+        if data_class(model) is not Pairs or model.needs.region or model.needs.requires_ld:
             itself = " It allows for selection itself." * bool(model.needs.overlap)
             raise ValueError(f"The correction for selection is not valid for {model.name}.{itself}")
 

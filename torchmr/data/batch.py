@@ -17,6 +17,7 @@ from torchmr.data.correlation import overlap_matrices
 from torchmr.data.declarations import INDEPENDENT_R2, Selection
 from torchmr.data.labels import Labels
 from torchmr.data.ragged import Ragged, Rows, VariantRows
+from torchmr.data.shared_ld import SharedLD
 from torchmr.data.table import Table, canonical
 from torchmr.data.tensor_checks import once_each
 from torchmr.data.variant_names import aligned_matrix
@@ -32,11 +33,12 @@ class Batch:
     """
 
     COLUMNS: ClassVar[Declared]
-    STATE: ClassVar[tuple[str, ...]] = ("COLUMNS", "batch_shape", "lengths", "labels", "rows", "selection")
+    STATE: ClassVar[tuple[str, ...]] = ("COLUMNS", "batch_shape", "lengths", "labels", "rows", "selection", "shared_ld")
     batch_shape: torch.Size
     labels: dict[str, Labels]  # by their names in `columns.LABELS`
     rows: Rows | None = None
     selection: Selection | None = None
+    shared_ld: SharedLD | None = None  # in place of a column `ld`, for the methods that can take it so
     _ragged: Ragged | None = None
 
     def _store(self, inputs: Mapping[str, Any]) -> None:
@@ -287,6 +289,19 @@ class Batch:
             raise ValueError(f"An LD matrix needs data with variant names, not this {self!r}.")
         labels = self.labels if self._ragged is None else self._labels_at(self._positions())
         return torch.from_numpy(aligned_matrix(matrix, labels)).to(self.device)
+
+    def sharing_ld(self) -> Self:
+        """A copy whose LD is `shared_ld`, with one matrix for the pairs across which it broadcasts."""
+        if self.shared_ld is not None:
+            return self
+        matrices, people = self._aligned()["ld"], self._columns.get("panel_size")
+        own = matrices.shape[:-2]
+        owner = torch.arange(own.numel(), device=self.device).view(own).expand(self.batch_shape).flatten()
+        other, flat = self.without_columns("ld", "panel_size"), matrices.reshape(own.numel(), *matrices.shape[-2:])
+        other.shared_ld = SharedLD(
+            flat.unbind().__getitem__, owner, None, None if people is None else float(people.min())
+        )
+        return other
 
     def without_columns(self, *names: str) -> Self:
         other = self._copy()

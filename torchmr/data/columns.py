@@ -69,9 +69,11 @@ _SELECTION_Z = {"selection_z": Column("record", fill=0.0)}  # the |z| that a var
 LDSC_COLUMNS = tuple(f"ldsc_{part}_{of}" for part in ("intercept", "slope") for of in ("exposure", "outcome", "cross"))
 RECORDED: Declared = {
     **_SELECTION_Z,
+    "selection_noise": Column("record", fill=0.0),  # what rerandomisation added to |z|, over η
     # From `correct_selection`: what x was multiplied by, and the relative error that this leaves in a slope.
     "shrinkage": Column("record"),
     "shrinkage_se": Column("record", fill=0.0),
+    "eaf_panel": Column("annotation", fill=0.5),
     **dict.fromkeys(LDSC_COLUMNS, Column("annotation", fill=0.0, repeats=True)),
 }
 # 1 for a problem whose `noise_corr` is from LD score regression, and 0 for one where that could not tell.

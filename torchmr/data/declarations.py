@@ -48,9 +48,10 @@ class Needs:
         The sd of the noise that is added to the z-scores before they meet that threshold.
     region : bool
         Whether it takes every variant of the exposure's region instead of instruments.
-    ld : "refused", "optional" or "required"
+    ld : "refused", "optional", "required" or "shared"
         A method that refuses LD is given an independent subset of correlated variants. One that requires LD gets
-        the correlations as they are, and any other gets them with the allowance for the panel's size.
+        the correlations as they are, and an "optional" one gets them with the allowance for the panel's size.
+        "shared" requires them too, but leaves them out of the blocks: `engine.regions` gives each matrix once.
     background : "pruned" or "unpruned", optional
         Random variants of the same studies, which reach `Method.prepare` if there are any.
     overlap : bool
@@ -65,7 +66,7 @@ class Needs:
     cohort: bool = False
     p: float | None = None
     region: bool = False
-    ld: Literal["refused", "optional", "required"] = "refused"
+    ld: Literal["refused", "optional", "required", "shared"] = "refused"
     background: BackgroundKind | None = None
     columns: tuple[str, ...] = ()
     optional_columns: tuple[str, ...] = ()
@@ -79,7 +80,11 @@ class Needs:
         name = REGION if self.region else INSTRUMENTS if self.p is None else f"p={self.p!r}"
         name = name if self.eta is None else f"{name}, eta={self.eta!r}"
         # Variants whose LD has no known sign are dropped, which must not change what the other methods get.
-        return f"{name} with LD" if self.ld == "required" else name
+        return f"{name} with LD" if self.requires_ld else name
+
+    @property
+    def requires_ld(self) -> bool:
+        return self.ld in ("required", "shared")
 
 
 @dataclass(frozen=True)
@@ -100,11 +105,15 @@ class Shows:
         For a method without an estimate, the columns that are its answer.
     codes
         The words for each column that holds codes.
+    variants
+        The columns that hold a variant's place in its pair, for which a table has its name.
     optional_terms
         Terms that have a row only where they have an answer.
     pictures
     intercept : optional
         The column at which its line meets the axis in a scatter plot.
+    verdict : optional
+        A column of `codes` by which a scan's report sorts its hits.
     regression_on : "all" or "valid", optional
         The variants of which its estimate is a plain weighted regression, as the sensitivity analysis needs.
     """
@@ -115,6 +124,8 @@ class Shows:
     pictures: tuple[Picture, ...] = ()
     intercept: str | None = None
     regression_on: Literal["all", "valid"] | None = None
+    variants: tuple[str, ...] = ()
+    verdict: str | None = None
 
     @property
     def answer(self) -> str:

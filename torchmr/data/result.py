@@ -104,10 +104,19 @@ class Result:
             values = [_array(columns[name]) if name in columns else absent for columns in terms]
             flat = np.stack(values, axis=1).ravel()
             table[name] = pd.Index(words[name]).take(flat, fill_value=np.nan) if name in words else flat
+            if name in self.shows.variants:
+                table[name] = self._variant_names(np.arange(pairs).repeat(len(terms)), flat)
             if name == "status":
                 table["n_dropped"] = _array(self.n_dropped).repeat(len(terms))
                 table |= problem
         return pd.DataFrame(table, copy=False)
+
+    def _variant_names(self, pairs: np.ndarray, slots: np.ndarray) -> pd.Series:
+        known, names = slots >= 0, pd.Series(np.nan, range(len(slots)), "str")
+        if known.any():
+            rows = self.data.variant_frame(pairs[known], slots[known].astype(np.int64), {})
+            names[known] = rows["snp"].astype(str).to_numpy()
+        return names
 
     def to_variant_frame(self) -> pd.DataFrame:
         """The per-variant output, with a row for each variant used."""

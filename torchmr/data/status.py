@@ -33,6 +33,11 @@ class Status(IntEnum):
     INCOMPLETE_VARIANTS = 22
     CORRELATED_VARIANTS = 23
     SELECTION_MISMATCH = 24
+    STRONG_OVERLAP = 25
+    UNKNOWN_SCALE = 26
+    NO_CREDIBLE_SET = 27
+    LD_MISMATCH = 28
+    UNSUPPORTED_SIGNAL = 29
 
     @property
     def label(self) -> str:
@@ -74,4 +79,9 @@ _MEANINGS = {
     Status.INCOMPLETE_VARIANTS: "some variants lack a value that the method needs, such as a frequency or prevalence",
     Status.CORRELATED_VARIANTS: "close variants were fitted as independent; clump them, or give their LD",
     Status.SELECTION_MISMATCH: "over a fifth of the variants miss the threshold that is said to have chosen them",
+    Status.STRONG_OVERLAP: "the allowance for overlap is too large for this method to be sure of; use conditional",
+    Status.UNKNOWN_SCALE: "a trait's scale is not known, and it was taken to be quantitative; state its scale",
+    Status.NO_CREDIBLE_SET: "a trait has no signal that can be fine-mapped",
+    Status.LD_MISMATCH: "the z-scores or sample sizes do not fit the LD; check the alleles and the panel's ancestry",
+    Status.UNSUPPORTED_SIGNAL: "the panel is too small to tell this signal from an error in its LD",
 }

@@ -39,7 +39,10 @@ def _slope(block: Block, y: Tensor) -> Tensor:
 
 
 def without_attenuation(block: Block) -> Block:
-    """For a method that would undo attenuation, which a posterior mean does not have. x's error moves into y's."""
+    """For a method that takes x's error to be independent of the truth, as it is not for a posterior mean.
+
+    That error moves into y's.
+    """
     if not is_corrected(block):
         return block
     (_, sx, y, sy), rho = block.pair(), block.columns.get("rho", 0.0)

@@ -43,14 +43,21 @@ def run(
     """Run one method, or several that take the same kind of block, so that each block is made once."""
     if isinstance(data, Batch) and data.has("ld") and methods[0].needs.ld == "refused":
         check_data(methods[0], data)
+        if methods[0].needs.region:  # which takes every variant, and has no use for their LD
+            return run(methods, data.without_columns("ld", "panel_size"), seed, device, compile, brief, inputs)
         subset, lost = independent_subset(data)
         return [_of_subset(result, lost) for result in run(methods, subset, seed, device, compile, brief, inputs)]
     if isinstance(data, Batch) and data.has("shrinkage") and methods[0].needs.uncorrected:
         data = restored(data)
     if isinstance(data, Batch) and data.has("panel_size") and methods[0].needs.ld == "required":
         data = data.without_columns("panel_size")  # such a method studies the correlations themselves
+    if methods[0].needs.ld == "shared":
+        check_data(methods[0], data)
+        data = data.sharing_ld()
     results = _run(methods, data, seed_number(seed), device, compile, brief, inputs or {})
-    if torch.compiler.is_compiling() or not may_be_correlated(data) or data.transformed:
+    if torch.compiler.is_compiling() or all(method.needs.region for method in methods):
+        return results
+    if not may_be_correlated(data) or data.transformed:
         return results
     close = crowded(data)
     return [
@@ -173,7 +180,7 @@ def check_data(method: BlockFitter, data: Any) -> None:
         raise TypeError(
             f"{method.name} needs {kind.__name__}, not {type(data).__name__}. See help(mr.{kind.__name__})."
         )
-    required = [*needs.columns, "ld"] if needs.ld == "required" else needs.columns
+    required = [*needs.columns, "ld"] if needs.requires_ld and data.shared_ld is None else needs.columns
     if absent := [name for name in required if not data.has(name)]:
         raise ValueError(f"{method.name} needs {' and '.join(absent)} with its data.")
 

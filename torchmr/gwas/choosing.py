@@ -15,9 +15,10 @@ from torchmr.gwas.ld_scores import scores_of
 from torchmr.gwas.lookup import IndexedGwas, refuse
 from torchmr.gwas.reading import Member, Reader, Record, new_record
 from torchmr.gwas.reference import find_proxies, signed_ld
-from torchmr.gwas.selecting import MOST_GIVEN_ROWS, Selected, clump_each, loosest_p, rerandomised, select_jointly
+from torchmr.gwas.rerandomising import loosest_p, passes, with_noise
+from torchmr.gwas.selecting import MOST_GIVEN_ROWS, Selected, clump_each, select_jointly
 from torchmr.gwas.variants import completed
-from torchmr.io.grid import Entry
+from torchmr.io.grid import RECORDED, Entry
 from torchmr.io.gwas.read import narrowed
 from torchmr.io.gwas.values import COLUMNS
 from torchmr.io.gwas.wanted import Wanted
@@ -89,7 +90,7 @@ class _Chooser:
             self._add_unit(number, unit, problems, own, others)
 
         extras, sizes = stacked(self.stacks), [len(table) for table in self.stacks["variants"].tables]
-        table = extras.pop("variants").reindex(columns=[*COLUMNS, "dropped", "unsigned", "other_ids", "selection_z"])
+        table = extras.pop("variants").reindex(columns=[*COLUMNS, "dropped", "unsigned", "other_ids", *RECORDED])
         table = table.astype({"unsigned": "string", "other_ids": "string"})
         table = table.reset_index(drop=True).assign(group=np.repeat(np.arange(len(sizes)), sizes))
         self._add_ld_scores(table)
@@ -99,13 +100,15 @@ class _Chooser:
     def _lightened(self, member: Member) -> Member:
         """With its candidates, and without the many rows that were read only for its samples or for their noise."""
         gwas, sets, samples = member.gwas, self.settings.sets, self.context.samples(member)
+        if self.context.panel is not None and any(each["eta"] for each in sets):
+            gwas = with_noise(gwas, self.context.panel, self.settings.palindromes, self.settings.seed)
         if self.context.panel is not None and len(gwas) > LIGHT and not self.spans:
             kept = np.zeros(len(gwas), dtype=bool)
             for each in sets:
                 if each["eta"] is None:
                     kept |= gwas["neg_log10_p"].to_numpy() >= -math.log10(each["p"])
                 else:
-                    kept |= rerandomised(gwas, each["p"], each["eta"], self.settings.seed)
+                    kept |= passes(gwas, each["p"], each["eta"])
             gwas = gwas[kept].reset_index(drop=True)
         return member._replace(gwas=gwas, candidates=narrowed(gwas, parse_region(member.study.region)), samples=samples)
 

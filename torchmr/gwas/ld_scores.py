@@ -46,7 +46,7 @@ def spread_variants(panel: Panel, most: int) -> tuple[np.ndarray, np.ndarray, fl
     """Up to `most` rows that vary, in genome order, with their frequencies; and M."""
     order = np.lexsort((panel.pos, panel.chrom))
     rows = _thinned(order, most * OVERSAMPLING)
-    frequencies = np.concatenate([_genotypes(panel, run)[1] for run in _runs(rows, HELD // 8 // panel.people)])
+    frequencies = np.concatenate([unit_genotypes(panel, run)[1] for run in _runs(rows, HELD // 8 // panel.people)])
     minor = np.minimum(frequencies, 1 - frequencies)
     kept = _thinned(np.flatnonzero(minor > (COMMON if len(rows) > most else 0)), most)
     return rows[kept], frequencies[kept], float(np.mean(minor > COMMON) * len(order))
@@ -80,14 +80,14 @@ def scores_of(panel: Panel, rows: np.ndarray, cm: float | None = None, kb: float
 
 def _sums(panel: Panel, targets: np.ndarray, every: np.ndarray, places: np.ndarray, window: float) -> np.ndarray:
     """For targets and a chromosome's rows, both in order. Each run of those rows is read once."""
-    ours, at, people = _genotypes(panel, targets)[0], places[targets].astype(float), panel.people
+    ours, at, people = unit_genotypes(panel, targets)[0], places[targets].astype(float), panel.people
     tensor, sums = functools.partial(torch.as_tensor, device="cpu"), np.zeros(len(targets))
     for run in _runs(every, RUN):
         there = places[run].astype(float)
         near = slice(np.searchsorted(at, there[0] - window * 1.001), np.searchsorted(at, there[-1] + window * 1.001))
         if near.start == near.stop:
             continue
-        theirs, frequencies = _genotypes(panel, run)
+        theirs, frequencies = unit_genotypes(panel, run)
         varies = (frequencies > 0) & (frequencies < 1)
         theirs, there = theirs[tensor(varies)], there[varies]
         for first in range(near.start, near.stop, RUN):
@@ -99,7 +99,7 @@ def _sums(panel: Panel, targets: np.ndarray, every: np.ndarray, places: np.ndarr
     return sums
 
 
-def _genotypes(panel: Panel, rows: np.ndarray) -> tuple[Tensor, np.ndarray]:
+def unit_genotypes(panel: Panel, rows: np.ndarray) -> tuple[Tensor, np.ndarray]:
     """Centred counts of length 1, with a missing call at the mean; and the frequencies, 0 without variation."""
     counts = torch.from_numpy(panel.genotypes(rows))
     values, called = counts.clamp(min=0).float(), None if counts.min() >= 0 else counts >= 0

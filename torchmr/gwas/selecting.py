@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,13 +11,13 @@ from torchmr.engine.selection import z_of
 from torchmr.gwas.clump import IN_LD, Clumped, clump, clump_traits, rank_candidates
 from torchmr.gwas.lookup import IndexedGwas
 from torchmr.gwas.panel import Panel, mark_inverted
+from torchmr.gwas.rerandomising import passes
 from torchmr.gwas.settings import Settings
 from torchmr.gwas.variants import completed
 from torchmr.io.notes import caution
 
 # Without a panel, a file must hold instruments that are already chosen.
 MOST_GIVEN_ROWS, MOST_GIVEN_VARIANTS, CLOSE = 1_000_000, 10_000, 100_000
-NOISE_REACH = 5.0  # sds of a rerandomisation's noise
 COPY, LEAST_GAP = 0.9999, 0.01  # a correlation at which there was no choice to make, and a gap in z that rounding hides
 NOT_CHOSEN = "so it does not look like instruments that are already chosen. Give a reference panel (--ld) to clump it."
 
@@ -61,14 +61,11 @@ def clump_each(
 ) -> list[Selected]:
     """Many traits in one pass, since most of a small table's time is overhead. Frequencies are judged by study."""
     joined = pd.concat(tables, ignore_index=True).assign(trait=np.repeat(range(len(tables)), [len(t) for t in tables]))
-    table = (
-        rank_candidates([joined], p)
-        if eta is None
-        else _by_precision(joined[rerandomised(joined, p, eta, settings.seed)])
-    )
+    table = rank_candidates([joined], p) if eta is None else _by_precision(joined[passes(joined, p, eta)])
     table = table.sort_values("trait", kind="stable", ignore_index=True)
     clumped, trait = clump_traits(table, panel, settings.r2, settings.kb, settings.missing), table["trait"].to_numpy()
     if eta is None:
+        table = table.drop(columns="selection_noise", errors="ignore")
         table["selection_z"] = _lead_thresholds(np.abs(table["beta"] / table["se"]).to_numpy(), clumped, z_of(p))
     inverted = np.flatnonzero(clumped.inverted(np.asarray(studies)[trait])).tolist()
     numbers = {int(own): number for number, own in enumerate(pd.unique(trait))}
@@ -99,24 +96,6 @@ def _lead_thresholds(z: np.ndarray, clumped: Clumped, least: float) -> np.ndarra
     thresholds = np.full(len(z), least)
     np.fmax.at(thresholds, leads[r < COPY], (z[leads] - np.maximum(gaps, LEAST_GAP))[r < COPY])
     return thresholds
-
-
-@np.errstate(all="ignore")
-def rerandomised(table: pd.DataFrame, p: float, eta: float, seed: int) -> np.ndarray:
-    """Which variants pass once noise is added to their z-scores. A variant's noise depends on its id and its effect."""
-    from scipy.special import ndtri
-
-    z = np.abs(table["beta"] / table["se"]).to_numpy()
-    keys = IndexedGwas(table).ids.keys.view(np.uint64) ^ pd.util.hash_array(np.array([seed]))
-    bits = pd.util.hash_array(pd.util.hash_array(keys) ^ np.nan_to_num(100 * z).astype(np.uint64))
-    return np.abs(z + eta * ndtri(((bits >> 12) + 0.5) / 2**52)) > z_of(p)
-
-
-def loosest_p(variant_set: dict[str, Any]) -> float | None:
-    """The largest p-value of a variant that has a chance of being chosen."""
-    if variant_set["eta"] is None:
-        return variant_set["p"]
-    return math.erfc(max(0, z_of(variant_set["p"]) - NOISE_REACH * variant_set["eta"]) / math.sqrt(2))
 
 
 def _by_precision(table: pd.DataFrame) -> pd.DataFrame:

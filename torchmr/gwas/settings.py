@@ -53,7 +53,7 @@ class Settings:
         p = None if p is None else between("p", p, 1e-320, 1, ends=True)
         needs, sets = needs or [Needs(overlap=True)], dict[str, dict[str, Any]]()
         for each in sorted(needs, key=lambda each: each.variant_set != INSTRUMENTS):
-            own = {"p": each.p or p, "eta": each.eta, "region": each.region, "ld": each.ld == "required"}
+            own = {"p": each.p or p, "eta": each.eta, "region": each.region, "ld": each.requires_ld}
             sets.setdefault(each.variant_set, own | {"ld_scores": False})["ld_scores"] |= (
                 "ld_score" in each.optional_columns
             )

@@ -15,6 +15,7 @@ Z_95 = 1.959963984540054  # half the width of a 95% normal interval
 UNDERFLOW = 1e-280
 FRACTION_TERMS, FAR_TERMS = 40, 12  # where a probability underflows, a continued fraction settles within ten
 SERIES_FROM = 35.0  # where three terms give eight digits
+SADDLE_STEPS = 12
 COPIED_UP_TO = 50_000  # values; for more, SciPy on the host is slower than a fraction on the GPU
 
 
@@ -80,6 +81,24 @@ def chi2_log_p(statistic: Tensor, df: Tensor) -> Tensor:
         value = a * x.log() - x - a.lgamma() - (x + 1 - a + fraction).log()
         log_p[far] = value.masked_fill(x.isinf(), -math.inf)
     return log_p
+
+
+def weighted_chi2_log_p(statistic: Tensor, weights: Tensor) -> Tensor:
+    """log P(Σ weights·χ²(1) > statistic) by the saddlepoint, for [problem, term] weights."""
+    largest = weights.amax(1, keepdim=True)
+    weights, q = weights / largest, (statistic[:, None] / largest).clamp(min=1e-100)
+    # With u = 1 − 2ζ, 1/K′ is concave and rises in u, so Newton's method from the left cannot overshoot.
+    u = q.reciprocal()
+    for _ in range(SADDLE_STEPS):
+        terms = weights / (1 - weights + weights * u)
+        slope = terms.sum(1, keepdim=True)
+        u = u + slope * (slope / q - 1) / terms.square().sum(1, keepdim=True)
+    zeta, terms = (1 - u[:, 0]) / 2, weights / (1 - weights + weights * u)
+    w = zeta.sign() * (2 * zeta * q[:, 0] + (1 - weights + weights * u).log().sum(1)).clamp(min=0).sqrt()
+    v = zeta * (2 * terms.square().sum(1)).sqrt()
+    total, squares = weights.sum(1), weights.square().sum(1)
+    central = chi2_log_p(q[:, 0] * total / squares, total.square() / squares)
+    return torch.where(zeta.abs() < 1e-4, central, torch.special.log_ndtr(-w - (v / w).log() / w))
 
 
 def t_log_p(t: Tensor, df: Tensor) -> Tensor:

@@ -16,6 +16,10 @@ from torchmr.methods.int2mr.method import Int2MR
 from torchmr.methods.lova.method import LOVA
 from torchmr.methods.multivariable.regression import MultivariableEgger, MultivariableIVW
 from torchmr.methods.pcmr.method import PCMR
+from torchmr.methods.regional.coloc import Coloc
+from torchmr.methods.regional.coloc_susie import ColocSuSiE
+from torchmr.methods.regional.components import PCGMM, PCIVW
+from torchmr.methods.regional.smr import SMR
 from torchmr.methods.univariable.apss import APSS
 from torchmr.methods.univariable.cml import CML
 from torchmr.methods.univariable.conditional import Conditional
@@ -52,6 +56,11 @@ _CLASSES: tuple[type[Method], ...] = (
     MultivariableIVW,
     MultivariableEgger,
     TwoStage,
+    Coloc,
+    ColocSuSiE,
+    SMR,
+    PCIVW,
+    PCGMM,
 )
 METHODS = {method.name: method for method in _CLASSES}
 

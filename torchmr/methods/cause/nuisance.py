@@ -3,14 +3,14 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
+
+from torchmr.inference.mixture import mixture_weights
 
 NULL_COUNT = 9.0  # the prior's pull towards no effect, in variants
 LEAST_WEIGHT = 5e-8
 MOST_ROUNDS, LAST_MOVE = 20, 1e-7
-NEWTON_STEPS, LAST_GAIN = 200, 1e-13
 LARGEST_RHO = 0.999
 
 
@@ -38,7 +38,7 @@ def fit_nuisance(x: Tensor, sx: Tensor, y: Tensor, sy: Tensor) -> Nuisance:
     first, second = torch.cartesian_prod(_spreads(x, sx), _spreads(y, sy)).T
     whole = Nuisance(x.new_zeros(()), first, second, torch.full_like(first, 1 / len(first)))
     for _ in range(MOST_ROUNDS):
-        weights = mixture_weights(whole.log_densities(x, sx, y, sy), whole.weights)
+        weights = mixture_weights(whole.log_densities(x, sx, y, sy), whole.weights, NULL_COUNT)
         kept = weights >= LEAST_WEIGHT
         found = Nuisance(whole.rho, first[kept], second[kept], weights[kept] / weights[kept].sum())
 
@@ -61,43 +61,8 @@ def _spreads(effects: Tensor, errors: Tensor) -> Tensor:
     steps = max(0, math.ceil(2 * math.log2(10 * top / least) - 1e-9))
     sds = effects.new_tensor([0.0, *(top * 2 ** (-step / 2) for step in range(steps, -1, -1))])
     variances = errors.square() + sds[:, None].square()
-    weights = mixture_weights(-(effects.square() / variances + variances.log()) / 2, torch.full_like(sds, 1 / len(sds)))
+    weights = mixture_weights(
+        -(effects.square() / variances + variances.log()) / 2, torch.full_like(sds, 1 / len(sds)), NULL_COUNT
+    )
     kept = sds[weights > LEAST_WEIGHT]
     return torch.cat([kept, kept[-1] * kept.new_tensor([2.0, 4.0])]).unique()
-
-
-def mixture_weights(log_densities: Tensor, start: Tensor) -> Tensor:
-    """The likeliest weights of [component, snp] densities, of which the first is the null.
-
-    Each step maximises the quadratic approximation over weights of at least 0, and so reaches exact zeros.
-    """
-    from scipy.optimize import nnls
-
-    densities = (log_densities - log_densities.amax(0)).exp_()
-    total, weights = densities.shape[1] + NULL_COUNT, start
-
-    def value(at: Tensor) -> float:
-        return float(((at @ densities).log().sum() + NULL_COUNT * at[0].log()) / total - at.sum())
-
-    for _ in range(NEWTON_STEPS):
-        inverse = (weights @ densities).reciprocal()
-        gradient = densities @ inverse / total - 1
-        gradient[0] += NULL_COUNT / total / weights[0]
-        moving = (weights > 0) | (gradient > 0)
-        scaled = densities[moving] * inverse
-        curvature = (scaled @ scaled.T / total).cpu().numpy()
-        curvature[0, 0] += NULL_COUNT / total / float(weights[0]) ** 2
-        sizes = np.sqrt(np.diag(curvature)) + 1e-150
-        factor = np.linalg.cholesky(curvature / sizes / sizes[:, None] + 1e-12 * np.eye(len(sizes)))
-        own, pull = weights[moving].cpu().numpy() * sizes, gradient[moving].cpu().numpy() / sizes
-        target = nnls(factor.T, factor.T @ own + np.linalg.solve(factor, pull), maxiter=100 * len(sizes))[0] / sizes
-        step = torch.zeros_like(weights).masked_scatter(moving, weights.new_tensor(target)) - weights
-        gain, before = float(gradient @ step), value(weights)
-        if gain < LAST_GAIN:
-            return weights + step
-        # A variant whose density collapsed in one step would take many to recover.
-        length = min(1.0, 0.9 / max(1e-9, -float((step @ densities * inverse).min())))
-        while not value(weights + length * step) >= before + length * gain / 100 - 1e-15 and length > 1e-10:
-            length /= 2
-        weights = weights + length * step
-    return weights

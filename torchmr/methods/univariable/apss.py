@@ -26,12 +26,14 @@ from torchmr.inference.objective import Problems, Solution
 from torchmr.inference.resample import quantiles
 from torchmr.inference.solve import solve
 from torchmr.inference.tails import normal_log_p
-from torchmr.methods.univariable.apss_likelihood import Foreground, Normal, Variants
+from torchmr.methods.univariable.apss_likelihood import Foreground, Variants
 
 USUAL_P = 5e-5
 LOWER, UPPER = (-math.inf, 1e-8, 0.0, 1e-4), (math.inf, math.inf, math.inf, 0.9999)
 SMALLEST_RATIO = 1e-8  # below this likelihood ratio, the standard error is its limit
 LARGEST_RHO = 0.99
+# The allowance for overlap rests on normal effects, without which it can be out by a fifth: here, a standard error.
+MOST_MOVED, NUDGE = 5.0, 0.01
 
 
 class APSS(Method):
@@ -76,7 +78,7 @@ class APSS(Method):
         return screen_exposure(block, status)
 
     def fit_block(self, block: Block, job: Job) -> Fit:
-        variants, units, source = self._variants(block, job.data)
+        variants, overlap, units, source = self._variants(block, job.data)
         # σ² and τ² are in units of their starts.
         start = variants.x.new_tensor([0.0, 1.0, 1.0, 0.5])[:, None].repeat(1, len(units))
         lower, upper = (start.new_tensor(bounds)[:, None].expand_as(start) for bounds in (LOWER, UPPER))
@@ -89,10 +91,15 @@ class APSS(Method):
         theta = attach_gradient(free, found, job.plan)
 
         with torch.no_grad():
-            value, _, curvature = job.plan.eager().evaluate(free.objective.derivatives, theta, variants)
+            value, gradient, curvature = job.plan.eager().evaluate(free.objective.derivatives, theta, variants)
             ratio = (2 * (value - free.objective.value(free.start, *variants))).clamp(min=0)
-            limit = covariance(curvature, (theta > lower) & (theta < upper))[0, 0].sqrt()
-            se = torch.where(ratio < SMALLEST_RATIO, limit, theta[0].abs() / ratio.sqrt())
+            spread = covariance(curvature, (theta > lower) & (theta < upper))[0]
+            se = torch.where(ratio < SMALLEST_RATIO, spread[0].sqrt(), theta[0].abs() / ratio.sqrt())
+            # To first order, how far the allowance for overlap has moved the slope.
+            less = variants._replace(xy=variants.xy - NUDGE * overlap).with_background()
+            moved = (spread * (job.plan.eager().evaluate(free.objective.derivatives, theta, less)[1] - gradient)).sum(
+                0
+            ) / NUDGE
             shares = Foreground().shares(theta, *variants)
         unit = units[:, 1] / units[:, 0] * units[:, 2]
         columns = only_estimate(normal_term(theta[0] * unit, se * unit, normal_log_p(ratio.sqrt())))
@@ -106,11 +113,12 @@ class APSS(Method):
         # With next to no foreground, the slope belongs to no variant.
         empty = ((shares * variants.counts).sum(1) < 1) | (theta[1] <= LOWER[1]) | ~(se > 0)
         status = flag(Status.WEAK_INSTRUMENTS, empty, status)
+        status = flag(Status.STRONG_OVERLAP, moved.abs() > MOST_MOVED * se, status)
         row = blank(columns, ~found.converged) | {"background": source, "status": status}
         return Fit({"causal": row}, variants=blank({"foreground_prob": shares}, ~found.converged))
 
-    def _variants(self, block: Block, data: Batch) -> tuple[Variants, Tensor, Tensor]:
-        """Also each pair's units of x, of y and of the slope, and where its background is from."""
+    def _variants(self, block: Block, data: Batch) -> tuple[Variants, Tensor, Tensor, Tensor]:
+        """Also overlap's part of the covariance, the units of x, y and the slope, and where the background is from."""
         (x, sx, y, sy), mask = block.pair(), block["mask"]
         bound, given = self._bound(block, data), self.intercepts is not None or self.omega is not None
         intercepts = as_tensor(
@@ -143,11 +151,11 @@ class APSS(Method):
 
         by_x, by_y, root = unit(x, xx), unit(y, yy), score.sqrt()
         own = x / root / by_x, y / root / by_y, xx / by_x**2, xy / by_x / by_y, yy / by_y**2, bound * sx / root / by_x
-        return (
-            Variants(*own, Normal.of(*own).log_density, block.counts()),
-            torch.cat([by_x, by_y, back[:, None]], 1),
-            source,
+        variants, overlap = (
+            Variants(*own, x, block.counts()).with_background(),
+            parts[2] * sx * sy / score / by_x / by_y,
         )
+        return variants, overlap, torch.cat([by_x, by_y, back[:, None]], 1), source
 
     def _bound(self, block: Block, data: Batch) -> Tensor:
         """The |z| that each variant had to pass."""

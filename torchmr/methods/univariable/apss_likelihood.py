@@ -22,6 +22,9 @@ class Variants(NamedTuple):
     background: Tensor  # its log density there
     counts: Tensor
 
+    def with_background(self) -> "Variants":
+        return self._replace(background=Normal.of(*self[:6]).log_density)
+
 
 class Normal(NamedTuple):
     """The density of (x, y − β·x) for a chosen variant, with its precision P and the scores u = P·(x, y − β·x)."""

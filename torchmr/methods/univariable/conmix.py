@@ -8,6 +8,7 @@ from torch import Tensor
 from torchmr.data.batch import Batch
 from torchmr.data.block import Block
 from torchmr.data.options import between
+from torchmr.engine.corrected import without_attenuation
 from torchmr.engine.fitter import Fit, Job, Runs
 from torchmr.engine.method import Method
 from torchmr.engine.ratios import Ratios, screen_ratios
@@ -51,6 +52,7 @@ class ConMix(Method):
         return screen_ratios(block, status, 3)
 
     def fit_block(self, block: Block, job: Job) -> Fit:
+        block = without_attenuation(block)
         ratio, variance, _, used = Ratios.of_block(block)
         with torch.no_grad():
             n = used.sum(1, keepdim=True)

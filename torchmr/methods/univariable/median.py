@@ -9,6 +9,7 @@ from torch import Tensor
 from torchmr.data.batch import Batch
 from torchmr.data.block import Block
 from torchmr.data.options import one_of, replicates
+from torchmr.engine.corrected import without_attenuation
 from torchmr.engine.fitter import Fit, Job, Runs
 from torchmr.engine.method import Method
 from torchmr.engine.ratios import Ratios, screen_ratios, weighted_median
@@ -58,7 +59,7 @@ class WeightedMedian(Method):
         return screen_ratios(block, status, 3)
 
     def fit_block(self, block: Block, job: Job) -> Fit:
-        ratios = Ratios.of_block(block)
+        ratios = Ratios.of_block(block := without_attenuation(block))
         weights = ratios.used / getattr(ratios, self.weights)
         estimate = weighted_median(ratios.ratio.masked_fill(~ratios.used, math.inf), weights)
         (x, sx, y, sy), unused = block.pair(), ~ratios.used

@@ -75,9 +75,12 @@ class RIVW(Method):
         (x, sx, y, sy), used, overlap = block.pair(), block.used(), Overlap.of(block, self.rho)
         rho = block["rho"] if "rho" in block and self.rho is None else overlap.rho[..., None]
         z = x / sx
-        tails = Tails.of(z.abs(), torch.full_like(z, self.eta), z_of(self.p_selection))
-        curse = z.sign() * tails.mean / self.eta
-        noise = 1 + (1 - tails.square + tails.mean.square()) / self.eta**2
+        if "selection_noise" in block:  # clumping has selected on it too, so its own value stands for its mean
+            mean, spread = torch.where(used, block["selection_noise"], 0.0), torch.zeros_like(z)
+        else:
+            tails = Tails.of(z.abs(), torch.full_like(z, self.eta), z_of(self.p_selection))
+            mean, spread = tails.mean, tails.square - tails.mean.square()
+        curse, noise = z.sign() * mean / self.eta, 1 + (1 - spread) / self.eta**2
         ratio, unbiased = used * sx / sy, z - curse
         by_rho = ratio * (unbiased * curse + noise)
         products, squares = ratio * unbiased * y / sy - rho * by_rho, ratio.square() * (unbiased.square() - noise)

@@ -1,0 +1,1 @@
+"""Methods for all the variants of one region."""
