@@ -12,7 +12,8 @@ import torchmr as mr
 from benchmarks.harness import Line, once, seconds, workload
 
 SHARES = {"a": 0.0, "b": 1.0}
-NAMES = [name for name in mr.METHODS if name not in ("tsls", "rivw", "cause")]  # which need other data
+OTHER_DATA = {"tsls", "rivw", "cause"} | {name for name, method in mr.METHODS.items() if method.needs.region}
+NAMES = [name for name in mr.METHODS if name not in OTHER_DATA]
 # What is left of a method for training: its point estimate.
 POINT = {"n_boot": 0, "n_perm": 0, "inference": "laplace"}
 HEADING = (

@@ -64,6 +64,35 @@ class TraitsKind(PairsKind):
         return {"beta": beta, "se": 1e-3 + 0 * beta}
 
 
+class RegionKind(PairsKind):
+    """One causal variant among neighbours. The LD follows from `beta_place`, whose sign is the allele coding."""
+
+    def columns(self, pairs, snps, seed=0, strength=12):
+        place = torch.arange(1.0, snps + 1, dtype=torch.float64).expand(pairs, -1).clone()
+        ld, generator = self.ld(place), torch.Generator().manual_seed(seed)
+        noise = torch.linalg.cholesky(ld) @ torch.randn(2, pairs, snps, 1, generator=generator, dtype=torch.float64)
+        signal = strength * 0.8 ** (place - 1)
+        sx, sy = 0.01 + 0.002 * torch.rand(2, pairs, snps, generator=generator, dtype=torch.float64)
+        x, y = (signal + noise[0, ..., 0]) * sx, (0.6 * signal + noise[1, ..., 0]) * sy
+        return {"beta_exposure": x, "se_exposure": sx, "beta_place": place, "beta_outcome": y, "se_outcome": sy}
+
+    def ld(self, place):
+        signs, place = place.sign(), place.detach().abs().round()
+        return signs[..., None] * signs[..., None, :] * 0.8 ** (place[..., None] - place[..., None, :]).abs()
+
+    def build(self, columns, mask=None):
+        sizes = {"n_exposure": 500_000, "n_outcome": 500_000, "eaf_exposure": [0.3] * columns["beta_place"].shape[-1]}
+        scales = {"exposure_scale": "linear", "outcome_scale": "linear"}
+        ld = self.ld(columns["beta_place"].detach())
+        return mr.Pairs(*(columns[name] for name in EFFECTS), mask=mask, ld=ld, **sizes, **scales)
+
+    def rescaled(self, columns, exposure, outcome):
+        return super().rescaled(columns, exposure, outcome) | {"beta_place": columns["beta_place"]}
+
+    def overwhelming(self, snps):
+        return self.columns(1, 3, strength=150)
+
+
 @dataclass
 class Case:
     method: str
@@ -97,6 +126,11 @@ CASES = {
     "rivw": Case("rivw", {"p_selection": 0.01, "rerandomised": True, "rho": 0.2}),
     "apss": Case("apss", {"intercepts": [1.1, 0.1, 0.1, 1.05]}),
     "cause": Case("cause", {"p_selection": 1} | NUISANCE, has_units=True),
+    "coloc": Case("coloc", kind=RegionKind()),
+    "coloc_susie": Case("coloc_susie", {"signals": 3}, kind=RegionKind()),
+    "smr": Case("smr", kind=RegionKind()),
+    "pcivw": Case("pcivw", point={"effects": "fixed"}, kind=RegionKind()),
+    "pcgmm": Case("pcgmm", kind=RegionKind()),
     "mv_ivw": Case("mv_ivw", kind=TraitsKind()),
     "mv_egger": Case("mv_egger", kind=TraitsKind()),
     "lova": Case("lova", {"n_boot": 60, "n_perm": 30, "p_direct": 0.001}, {"n_boot": 0, "n_perm": 0}, random=True),

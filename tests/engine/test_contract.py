@@ -69,6 +69,16 @@ def agree(actual, wanted, rows=slice(None), rtol=1e-7):
             close(actual.terms[term][column][rows], values, rtol=rtol * (1 if scale else 1e3), atol=rtol * scale)
 
 
+def answer(result):
+    """The estimate, or what a method gives in its place."""
+    return getattr(result, result.shows.answer)
+
+
+def error(result):
+    """The scale on which two answers are compared, which is 1 for a probability."""
+    return result.se if result.shows.answer == "estimate" else torch.ones_like(answer(result))
+
+
 def per_snp(flags, like):
     return flags.view(*flags.shape, *[1] * (like.ndim - flags.ndim))
 
@@ -83,7 +93,7 @@ def test_a_pair_alone_matches_it_in_a_ragged_batch(case, model, device):
     assert together.n_snps.tolist() == list(SIZES)
     for row, size in enumerate(SIZES):
         alone = model(case.kind.build({name: value[row, :size] for name, value in columns.items()}), seed=3)
-        assert alone.estimate.shape == ()
+        assert answer(alone).shape == ()
         agree(together, alone, row)
 
 
@@ -120,7 +130,7 @@ def test_batch_axes_keep_their_shape(case, point):
     columns = case.kind.columns(6, 30)
     flat = point(case.kind.build(columns))
     grid = point(case.kind.build({name: value.unflatten(0, (2, 3)) for name, value in columns.items()}))
-    assert grid.estimate.shape == grid.status.shape == grid.pvalue.shape == (2, 3)
+    assert {value.shape for own in grid.terms.values() for value in own.values()} == {(2, 3)}
     agree(grid, flat)
 
 
@@ -136,10 +146,9 @@ def test_allele_coding_and_order_change_nothing(case, model):
     before = model(case.kind.build(columns))
     for changed in (flipped, {k: v[:, order] for k, v in columns.items()}):
         after = model(case.kind.build(changed))
-        assert (
-            (after.estimate - before.estimate).abs() < (0.7 if case.monte_carlo or case.averaged else 1e-6) * before.se
-        ).all()
-        close(after.se.log(), before.se.log(), atol=0.9 if case.random else 1e-6)
+        allowed = 0.7 if case.monte_carlo or case.averaged else 1e-6
+        assert ((answer(after) - answer(before)).abs() < allowed * error(before)).all()
+        close(error(after).log(), error(before).log(), atol=0.9 if case.random else 1e-6)
 
 
 @pytest.mark.parametrize(("exposure", "outcome"), [(1e3, 1.0), (1.0, 1e-4), (0.37, 2.9e5)])
@@ -152,6 +161,9 @@ def test_units_scale_estimates_and_leave_p_values(case, model, exposure, outcome
     if case.monte_carlo or not case.unit_free:
         assert ((after.estimate * exposure / outcome - before.estimate).abs() < 0.8 * before.se).all()
         close(after.se * exposure / outcome, before.se, rtol=0.5)
+        return
+    if before.shows.answer != "estimate":
+        close(answer(after), answer(before), rtol=1e-6)
         return
     for column in ("estimate", "se", "ci_low", "ci_high"):
         close(getattr(after, column) * exposure / outcome, getattr(before, column), rtol=1e-6, atol=1e-8)
@@ -178,15 +190,15 @@ def test_a_broken_pair_gets_a_status_and_touches_no_other(case, model, device):
         if case.monte_carlo:
             assert not result.estimate.requires_grad
             return result, []
-        return result, torch.autograd.grad(result.estimate.sum(), list(leaves.values()), materialize_grads=True)
+        return result, torch.autograd.grad(answer(result).sum(), list(leaves.values()), materialize_grads=True)
 
     (result, gradients), (clean, clean_gradients) = fit(slice(None)), fit(good)
-    assert clean.estimate.isfinite().all()
+    assert answer(clean).isfinite().all()
     assert [mr.Status(code).label for code in result.status[:5].tolist()] == [
         "ok", "too_few_variants", "too_few_variants", "no_exposure_effect", "too_few_variants",
     ]  # fmt: skip
     assert result.n_dropped[[0, 1, 2, 4, 5]].tolist() == [0, 40, 40, 40, 0]
-    for column in ("estimate", "se", "ci_low", "pvalue", "neg_log10_p"):
+    for column in {result.shows.answer, "se", "ci_low", "pvalue", "neg_log10_p"} & set(result.to_frame().dropna(axis=1, how="all")):
         assert getattr(result, column)[1:5].isnan().all()
     agree(result, clean, good)
     for gradient, wanted in zip(gradients, clean_gradients, strict=True):
@@ -206,7 +218,8 @@ def test_nothing_to_fit_still_gives_every_column(case, model, pairs, snps):
 def test_few_variants_give_a_number_or_a_reason(case, model, snps):
     result = model(case.kind.build(case.kind.columns(8, snps)))
     ok = result.status == mr.Status.OK
-    assert (result.estimate[ok].isfinite() & (result.se[ok] >= 0) & (result.pvalue[ok] <= 1)).all()
+    assert (answer(result)[ok].isfinite() & (error(result)[ok] >= 0)).all()
+    assert ((result.pvalue if result.shows.answer == "estimate" else answer(result))[ok] <= 1).all()
     assert (result.status == mr.Status.TOO_FEW_VARIANTS).all() == (snps < model.min_snps(result.data))
 
 
@@ -220,7 +233,7 @@ def test_wild_values_never_raise(case, model):
     for value in columns.values():
         value[4] = value[4, :1].clone()
     result = model(case.kind.build(columns))
-    assert result.estimate[result.status == mr.Status.OK].isfinite().all()
+    assert answer(result)[result.status == mr.Status.OK].isfinite().all()
     agree(result, model(case.kind.build({name: value[5] for name, value in columns.items()})), 5)
 
 
@@ -241,7 +254,7 @@ def test_gradcheck(case, point):
     columns = case.kind.columns(2, 24, seed=4)
 
     def estimate(*values):
-        return point(case.kind.build(dict(zip(columns, values, strict=True)))).estimate
+        return answer(point(case.kind.build(dict(zip(columns, values, strict=True)))))
 
     leaves = [value.requires_grad_() for value in columns.values()]
     assert torch.autograd.gradcheck(estimate, leaves, eps=1e-7, atol=1e-5, rtol=1e-4, fast_mode=True)
@@ -286,8 +299,8 @@ def test_nothing_is_made_on_the_default_device(case, model):
     wanted = model(case.kind.build(leaves, mask))
     with torch.device("meta"), Watch() as watch:
         result = model(case.kind.build(leaves, mask))
-        if result.estimate.requires_grad:
-            result.estimate.sum().backward()
+        if answer(result).requires_grad:
+            answer(result).sum().backward()
         table = result.to_frame()
     assert watch.devices == {"cpu"}
     assert table.equals(wanted.to_frame())
@@ -304,9 +317,9 @@ def test_cuda_agrees_with_the_cpu(case, model, cuda):
 def test_float32_agrees_to_a_thousandth_of_a_standard_error(case, model, device):
     data = case.kind.build(*ragged(case, device))
     wide, narrow = model(data), model(data.to(torch.float32))
-    assert narrow.estimate.dtype == narrow.se.dtype == torch.float32
-    assert ((narrow.estimate - wide.estimate).abs() < (0.57 if case.monte_carlo else 1e-3) * wide.se).all()
-    close(narrow.se, wide.se, rtol=0.5 if case.monte_carlo else 1e-3)
+    assert answer(narrow).dtype == error(narrow).dtype == torch.float32
+    assert ((answer(narrow) - answer(wide)).abs() < (0.57 if case.monte_carlo else 1e-3) * error(wide)).all()
+    close(error(narrow), error(wide), rtol=0.5 if case.monte_carlo else 1e-3)
 
 
 def test_global_state_is_neither_read_nor_changed(case, model):
@@ -337,6 +350,8 @@ def test_models_and_results_pickle(case, model):
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 def test_neg_log10_p_is_finite_where_p_underflows(case, point, dtype):
+    if point.shows.answer != "estimate":
+        pytest.skip("the method has no p-value")
     result = point(case.kind.build(case.kind.overwhelming(2000)).to(dtype))
     result = result[case.tail_term] if case.tail_term else result
     assert result.pvalue.item() == 0

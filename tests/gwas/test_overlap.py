@@ -1,11 +1,14 @@
 """From genome-wide files with LD and shared samples, through the pipeline, with no option."""
 
+import shutil
 from collections import Counter
 from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 from helpers import close
+from scipy import stats
 
 import torchmr as mr
 from torchmr.cli import main
@@ -117,3 +120,41 @@ def test_dense_signals_with_much_overlap(world):
     rivw = table.assign(error=(table.estimate - truths(table, dense)) / table.se).query("method == 'rivw'")
     assert abs(rivw.error.mean()) < 0.8
     assert (table.status[table.method == "apss"] == "strong_overlap").mean() > 0.7
+
+
+def test_rounding_and_genomic_control_do_not_move_the_correction(world, tmp_path):
+    gwas, wanted = pd.read_parquet(world.exposures[0]), mr.fit(one(world, 0, 1), "conditional").iloc[0]
+    controlled = gwas.assign(neg_log10_p=-stats.chi2.logsf((gwas.beta / gwas.se) ** 2 / 1.2, 1) / np.log(10))
+    stricter = mr.fit(one(world, 0, 1, p=2 * stats.norm.sf(5.45131 * 1.2**0.5)), "conditional").iloc[0]
+    for name, (table, row) in {"a": (gwas.round({"beta": 3, "se": 3}), wanted), "b": (controlled, stricter)}.items():
+        table.to_parquet(path := tmp_path / f"{name}.parquet")
+        found = mr.fit(mr.prepare({"exposure": path, "outcome": world.outcomes[1]}, world.panel), "conditional").iloc[0]
+        assert found.n_snps == row.n_snps
+        assert abs(found.estimate - row.estimate) < 0.25 * row.se
+
+
+def test_a_copy_of_the_exposure_is_no_separate_selection(world, tmp_path):
+    shutil.copy(world.exposures[0], copy := tmp_path / "copy.parquet")
+    found, wanted = (mr.fit(one(world, **select), "conditional") for select in ({"select": [copy]}, {}))
+    close(found.estimate[0], wanted.estimate[0])
+
+
+def test_apss_when_the_outcomes_size_varies(world, tmp_path):
+    gwas = pd.read_parquet(world.outcomes[0])
+    noisy = gwas.chrom.astype(int) > 7  # which keeps the true effects, and triples the errors
+    extra = np.random.default_rng(0).normal(size=len(gwas)) * gwas.se * 8**0.5 * noisy
+    gwas = gwas.assign(beta=gwas.beta + extra, se=gwas.se * (1 + 2 * noisy))
+    gwas.assign(neg_log10_p=-stats.chi2.logsf((gwas.beta / gwas.se) ** 2, 1) / np.log(10)).to_parquet(
+        tmp_path / "y.parquet"
+    )
+    row = mr.fit(
+        mr.prepare({"exposure": world.exposures[0], "outcome": tmp_path / "y.parquet"}, world.panel, methods="apss"),
+        "apss",
+    ).iloc[0]
+    assert abs(row.estimate - DESIGN.effect) < 2.5 * row.se
+
+
+def test_ldsc_refuses_a_filtered_file(world):
+    gwas = mr.read_gwas(world.exposures[0], p=0.5)
+    with pytest.raises(ValueError, match="filtered on its p-values"):
+        mr.ldsc({"cut": gwas}, mr.ld_scores(world.panel, most=5000))

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from helpers import close, effects, shared
-from scipy import integrate
+from scipy import integrate, stats
 
 import torchmr as mr
 from torchmr.cli import main
@@ -123,7 +123,7 @@ def test_what_is_assumed_about_selection():
         result = mr.Conditional()(pairs)
         assert (result.status, result.n_snps, result.n_dropped) == (0, used, 40 - used)
         close(result.p_selection, assumed, rtol=1e-6)
-        assert ("another study" in result.summary()) == (assumed == 1)
+        assert ("in other people" in " ".join(result.summary().split())) == (assumed == 1)
     assert mr.Conditional(5e-8)(pairs).status == mr.Status.SELECTION_MISMATCH
     assert mr.IVW()(mr.correct_selection(pairs, 5e-8)).status == mr.Status.SELECTION_MISMATCH
 
@@ -233,3 +233,34 @@ def test_int2mr_allows_for_selection(design):
     groups = selected_groups(150, 0, "cpu", design)
     assert coverage(mr.Int2MR("laplace")(groups)["group1"], design.effect) > 0.9
     assert coverage(mr.Int2MR("laplace", p_selection=1)(groups)["group1"], design.effect) < 0.8
+
+
+@pytest.mark.parametrize("p", [5e-6, 5e-9, 1e-11])
+def test_another_threshold_is_found_from_the_variants(p):
+    pairs = SelectedDesign(0, 0.5, p=p, size=2.6)(200, 0)
+    pairs.selection = None
+    conditional, ivw = mr.Conditional()(pairs), mr.IVW()(mr.correct_selection(pairs))
+    assert coverage(conditional, 0) > 0.9
+    assert coverage(ivw, 0) > 0.85 > coverage(mr.IVW()(pairs), 0)
+    for result in (conditional, ivw):
+        assert 0.3 < result.p_selection.median() / p < 3
+
+
+def test_a_stated_threshold_serves_every_corrected_row():
+    table = SelectedDesign(0, 0.5, causal=100, p=5e-6)(1, 1).to_frame()
+    stated = mr.fit(table, ["conditional", "ivw"], p_selection=5e-6, correct_selection=True)
+    close(stated.p_selection.to_numpy(), 5e-6, rtol=1e-6)
+    by_option = mr.fit(table, [mr.Conditional(5e-6), "ivw"], correct_selection=True)
+    close(by_option.estimate.to_numpy(), stated.estimate.to_numpy())
+    assert mr.fit(table, "conditional", p_selection=1).p_selection[0] == 1
+
+
+@pytest.mark.parametrize("change", ["rounded", "genomic control"])
+def test_selection_is_judged_by_the_p_values(change):
+    inflation = 1.2 if change == "genomic control" else 1
+    table = SelectedDesign(0, 0.5, p=2 * stats.norm.sf(5.4514 * inflation**0.5), size=2.6)(150, 0).to_frame()
+    table["pval_exposure"] = stats.chi2.sf((table.beta_exposure / table.se_exposure) ** 2 / inflation, 1)
+    table = table.round({"beta_exposure": 3, "se_exposure": 3}) if change == "rounded" else table
+    found = mr.fit(table, "conditional")
+    assert (found.n_dropped == 0).all()
+    assert (found.pvalue < 0.05).mean() < 0.09

@@ -24,7 +24,7 @@ def correct_selection(pairs: Pairs, p: float | None = None, *, rho: float | None
     ----------
     p : float, optional
         The threshold that chose the variants in the exposure's study, or 1 if another study chose them. By default it
-        is the one that `prepare` recorded, or else 5e-8 if at least 80% of the variants pass that.
+        is the one that `prepare` recorded, or else the one that the variants show.
     rho : float, optional
         The correlation of the two studies' errors. By default the data's. Without one, only selection is corrected.
     """
@@ -38,7 +38,7 @@ def correct_selection(pairs: Pairs, p: float | None = None, *, rho: float | None
     if pairs.selection and pairs.selection.source == "rerandomised":
         raise ValueError("Rerandomised instruments are for rivw, which has its own correction.")
     p = None if p is None else between("p", p, 1e-300, 1, ends=True)
-    pairs = pairs if rho is None else pairs.with_rho(rho)
+    pairs = pairs.stating(rho)
     columns = pairs.block().columns
     x, sx, y, sy = (columns[f"{kind}_{side}"].double() for side in ("exposure", "outcome") for kind in ("beta", "se"))
     used = usable(x, sx) & columns.get("mask", True)
@@ -46,7 +46,7 @@ def correct_selection(pairs: Pairs, p: float | None = None, *, rho: float | None
         pairs = independent_subset(pairs)[0]
         used = used & pairs.padded()["mask"]
     z = torch.where(used, x, 0.0) / torch.where(used, sx, 1.0)
-    threshold = Threshold.of(z, used, columns.get("selection_z"), pairs.selection, p)
+    threshold = Threshold.of(z, used, columns, pairs.selection, p)
 
     # The prior is the exposure's alone, so a grid's outcomes share it.
     inputs = torch.broadcast_tensors(z, threshold.z, threshold.passed)
@@ -59,7 +59,7 @@ def correct_selection(pairs: Pairs, p: float | None = None, *, rho: float | None
     changed["beta_exposure"] = torch.where(threshold.passed, factor * torch.where(used, x, 0.0), math.nan)
     if "rho" in columns:
         changed["beta_outcome"] = y - columns["rho"].nan_to_num(0.0) * sy.nan_to_num(0.0, 0.0, 0.0) * z * (1 - factor)
-    dtype = pairs.dtype
+    dtype, pairs = pairs.dtype, pairs.without_columns("z_from_p")
     for name, column in changed.items():
         pairs = pairs.with_column(name, column.to(dtype))
     return pairs

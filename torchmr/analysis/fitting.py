@@ -33,6 +33,7 @@ def fit(
     methods: Choices | None = None,
     *,
     rho: float | None = None,
+    p_selection: float | None = None,
     correct_selection: bool = False,
     seed: int = defaults.SEED,
     device: str | torch.device | None = None,
@@ -51,6 +52,8 @@ def fit(
         For example `["ivw", mr.PCMR(clusters=3)]`. By default the standard set for the kind of data.
     rho : float, optional
         The correlation of the two studies' errors from sample overlap, 0 for none, in place of the data's own.
+    p_selection : float, optional
+        The threshold that chose the variants in the exposure's own study, or 1 if they were chosen in other people.
     correct_selection : bool
         Run the methods on `mr.correct_selection` of the data, except those that allow for selection themselves.
     seed, device, compile
@@ -65,17 +68,17 @@ def fit(
     running: dict[str, Any] = {"seed": seed, "device": device, "compile": compile}
     if isinstance(data, TABLES):
         prepared, models, relations = plan_table(
-            Prepared.of(data, columns, options, background=background), methods, rho=rho
+            Prepared.of(data, columns, options, background=background), methods, rho=rho, p_selection=p_selection
         )
         inputs = prepared.inputs(data_kind(models), relations)
         return results_table(fit_each(inputs, labelled(models), correct=correct_selection, **running))
 
     if columns or options:
         raise TypeError("columns= and options= are for a table or a file.")
-    if rho is not None:
+    if (rho, p_selection) != (None, None):
         if not isinstance(data, Pairs):
-            raise TypeError(f"rho is for Pairs, not for {type(data).__name__}.")
-        data = data.with_rho(rho)
+            raise TypeError(f"rho and p_selection are for Pairs, not for {type(data).__name__}.")
+        data = data.stating(rho, p_selection)
     linked = isinstance(data, Batch) and data.has("ld")
     models = as_methods(default_methods(type(data), linked=linked) if methods is None else methods)
     if isinstance(data, Cohort) and correct_selection:
@@ -140,7 +143,9 @@ def fit_each(
         check_data(model, data[label])
     if correct:
         check_correctable(models.values())
-        corrected = functools.cache(correction.correct_selection)
+        # A threshold that one method was told of is that of the others' instruments too.
+        stated = (model.options.get("p_selection") for model in models.values() if model.needs.p is None)
+        corrected = functools.cache(functools.partial(correction.correct_selection, p=next(filter(None, stated), None)))
         data |= {label: corrected(data[label]) for label, model in models.items() if not model.needs.uncorrected}
     if inputs.backgrounds and not any(model.needs.background for model in models.values()):
         warnings.warn("None of the chosen methods uses the background.", stacklevel=4)

@@ -63,6 +63,9 @@ class Relating:
     rho
         For pairs: the correlation of the two studies' errors from sample overlap, 0 for none. By default it is what
         was estimated from genome-wide files.
+    p_selection
+        For pairs: the threshold that chose the variants in the exposure's own study, or 1 if they were chosen in
+        other people. By default it is what prepare recorded, or what the variants show.
     """
 
     proportion: Several = ()
@@ -70,6 +73,7 @@ class Relating:
     stages: Listed = ()
     noise_corr: Path | None = None
     rho: float | None = None
+    p_selection: float | None = None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -79,6 +83,7 @@ class Relating:
             "stages": [number("--stages", stage) for stage in listed(self.stages)] or None,
             "noise_corr": self.noise_corr,
             "rho": self.rho,
+            "p_selection": self.p_selection,
         }
 
 

@@ -69,6 +69,7 @@ _SELECTION_Z = {"selection_z": Column("record", fill=0.0)}  # the |z| that a var
 LDSC_COLUMNS = tuple(f"ldsc_{part}_{of}" for part in ("intercept", "slope") for of in ("exposure", "outcome", "cross"))
 RECORDED: Declared = {
     **_SELECTION_Z,
+    "z_from_p": Column("record"),  # the |z| of the exposure's own p-value
     "selection_noise": Column("record", fill=0.0),  # what rerandomisation added to |z|, over η
     # From `correct_selection`: what x was multiplied by, and the relative error that this leaves in a slope.
     "shrinkage": Column("record"),

@@ -121,11 +121,24 @@ class Instruments:
         for name in ("n_exposure", "n_outcome", "rho_se", "ld_score", *overlaps, *RECORDED):
             if name in table and name not in numbers:
                 numbers[name] = table.numbers(name)
+        if self.traits[0] == "exposure" and "z_from_p" not in numbers and (z := self._z_from_p()) is not None:
+            numbers["z_from_p"] = z
         for name in set(overlaps) & set(numbers):
             empty = np.isnan(numbers[name])
             if (gaps := self._used & empty & np.isin(self._pair, self._pair[self._used & ~empty])).any():
                 raise table.error(name, int(gaps.argmax()), "is missing. Give it in all of a pair's rows, or in none.")
         return numbers
+
+    def _z_from_p(self) -> np.ndarray | None:
+        with suppress(TableError), np.errstate(all="ignore"):
+            if found := self.table.first_of(f"{name}_exposure" for name in ("pval", "p", "pvalue")):
+                p = self.table.numbers(found, bounds=True)
+            elif "neg_log10_p_exposure" in self.table and "selection_z" not in self.table:
+                p = 10 ** -self.table.numbers("neg_log10_p_exposure")
+            else:
+                return None
+            return -torch.special.ndtri(torch.tensor(p / 2, device="cpu")).numpy()
+        return None
 
     def _variant_texts(self) -> dict[str, tuple[np.ndarray, pd.Index]]:
         texts = {}

@@ -1,5 +1,7 @@
 """Instruments for exposure-outcome pairs."""
 
+from collections.abc import Mapping
+from statistics import NormalDist
 from typing import Any, ClassVar, Self
 
 import pandas as pd
@@ -122,11 +124,12 @@ class Pairs(Batch):
         if self.rho is not None and is_concrete(self.rho) and (self.rho.abs() >= 1).any():
             raise ValueError("rho is a correlation, and must lie between -1 and 1.")
 
-    def with_rho(self, rho: float) -> Self:
-        """A copy in which every pair's errors have this correlation."""
-        _check_uncorrected(self.has("shrinkage"))
-        stated = torch.full((), between("rho", rho, -1, 1), dtype=torch.float64, device=self.device)
-        return self.with_column("rho", stated).without_columns("rho_se")
+    def stating(self, rho: float | None = None, p_selection: float | None = None) -> Self:
+        """A copy with the errors' correlation, or the threshold that chose the variants, in place of its own."""
+        other = self
+        for name, column in _stated(self.padded(), rho, p_selection).items():
+            other = other.without_columns(name) if column is None else other.with_column(name, column)
+        return other
 
     @classmethod
     def from_frame(cls, frame: pd.DataFrame) -> Self:
@@ -137,19 +140,23 @@ class Pairs(Batch):
         return cls.from_table(Table.from_frame(frame))
 
     @classmethod
-    def from_table(cls, table: Table, rho: float | None = None) -> Self:
-        return cls.from_rows(Instruments(standard(table), ["exposure", "outcome"]).usable(), rho)
+    def from_table(cls, table: Table, **stated: Any) -> Self:
+        return cls.from_rows(Instruments(standard(table), ["exposure", "outcome"]).usable(), **stated)
 
     @classmethod
-    def from_rows(cls, rows: VariantRows, rho: float | None = None) -> Self:
-        """A stated `rho` takes the place of the rows' own."""
-        columns = cls._flat_columns(rows)
-        if rho is not None:
-            _check_uncorrected("shrinkage" in columns)
-            columns |= {"rho": torch.full_like(columns["beta_exposure"], rho), "rho_se": None}
-        return cls(**columns)._divided(rows)
+    def from_rows(cls, rows: VariantRows, rho: float | None = None, p_selection: float | None = None) -> Self:
+        columns: dict[str, Any] = cls._flat_columns(rows)
+        return cls(**columns | _stated(columns, rho, p_selection))._divided(rows)
 
 
-def _check_uncorrected(corrected: bool) -> None:
-    if corrected:
-        raise ValueError("These pairs are already corrected for selection. State rho before the correction, or in it.")
+def _stated(columns: Mapping[str, Tensor], rho: float | None, p: float | None) -> dict[str, Tensor | None]:
+    """The columns that hold what a user has stated. None takes one away."""
+    if "shrinkage" in columns and (rho, p) != (None, None):
+        raise ValueError("These pairs are already corrected for selection. State rho and p in the correction.")
+    x, changed = columns["beta_exposure"].detach(), dict[str, Tensor | None]()
+    if rho is not None:
+        changed |= {"rho": x.new_full(x.shape[-1:], between("rho", rho, -1, 1), dtype=torch.float64), "rho_se": None}
+    if p is not None:
+        z = x.new_full(x.shape[-1:], abs(NormalDist().inv_cdf(between("p_selection", p, 1e-300, 1, ends=True) / 2)))
+        changed["selection_z"] = torch.fmax(z, columns["selection_z"]) if p < 1 and "selection_z" in columns else z
+    return changed

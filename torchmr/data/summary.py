@@ -81,9 +81,8 @@ def sections(
                 if row["method"] == method
             }
             remarks += [f"{method}: {note}" for note in notes[method].on(own)]
-        if corrected := next((row["corrected"] for row in rows if isinstance(row.get("corrected"), str)), None):
-            doubt = "" if "overlap" in corrected else " Overlap is not known, so they hold only for separate samples."
-            remarks.append(f"The rows marked as corrected are free of the bias from {corrected}.{doubt}")
+        if corrected := next((row for row in rows if isinstance(row.get("corrected"), str) and row["n_snps"]), None):
+            remarks.append(_what_is_corrected(corrected))
         if thinned := {row["method"]: row for row in rows if row.get("n_correlated", 0) > 0}:
             lost = counted(int(next(iter(thinned.values()))["n_correlated"]), "variant")
             remarks.append(f"{', '.join(thinned)}: cannot use LD, and so left out {lost} in LD with a stronger one.")
@@ -108,6 +107,12 @@ def _arrow(row: Row) -> str:
 def printable(text: str) -> str:
     """A trait's name must not be able to send control codes to the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _what_is_corrected(row: Row) -> str:
+    chosen = f"at p < {row['p_selection']:.2g}" if row["p_selection"] < 1 else "in other people"
+    overlap = "and for sample overlap" if "overlap" in row["corrected"] else "and hold only for separate samples"
+    return f"The rows marked as corrected allow for variants chosen {chosen}, {overlap}."
 
 
 def method_label(row: Row) -> str:

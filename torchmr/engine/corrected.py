@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchmr.data.batch import Batch
 from torchmr.data.block import Block
@@ -58,6 +59,8 @@ def with_correction_error(fit: Fit, block: Block) -> Fit:
     with torch.no_grad():
         ratio, factor = block["beta_exposure"] * block["se_outcome"] / block["se_exposure"], block["shrinkage"]
         spurious, by_rho = _slope(block, ratio) * overlap.rho, _slope(block, ratio * (1 / factor - 1)) * overlap.se
+        lowest = pad(block["selection_z"].masked_fill(~block.used(), math.inf), (0, 1), value=math.inf).amin(-1)
+        chosen_at = normal_log_p(lowest).exp()
         relative = block.mean(block["shrinkage_se"])
     terms = {}
     for term, columns in fit.terms.items():
@@ -66,7 +69,7 @@ def with_correction_error(fit: Fit, block: Block) -> Fit:
             columns = columns | _widened(columns, extra)
         status = columns.get("status", torch.zeros_like(relative, dtype=torch.int8))
         added = {"status": flag(Status.SELECTION_MISMATCH, relative.isnan(), status)}
-        terms[term] = columns | added | {"corrected": overlap.known.to(torch.int8)}
+        terms[term] = columns | added | {"corrected": overlap.known.to(torch.int8), "p_selection": chosen_at}
     return replace(fit, terms=terms)
 
 

@@ -1,8 +1,10 @@
 """The pipeline's first stage: each exposure's variants, as an exposure piece of `io.grid`."""
 
+import filecmp
 import math
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,7 +67,8 @@ class _Chooser:
     def _selecting(self, unit: Sequence[Study]) -> list[Study]:
         """The studies to select from, unless those are the exposure's own."""
         own = [Study(f"{study.name} selection", study.select) for study in unit if study.select]
-        return own or [Study(**each) for each in self.settings.select]
+        chosen = own or [Study(**each) for each in self.settings.select]
+        return [] if len(unit) == len(chosen) == 1 and _same_study(unit[0], chosen[0]) else chosen
 
     def piece(self) -> Piece:
         records = [
@@ -210,7 +213,9 @@ class _Chooser:
                 table = (
                     each.table if own_rows else _from_exposure(each.table, completed(first.gwas, "", ()), first.name)
                 )
-            if first.study.select and each is not None:  # the scan's settings say that exposures choose their own
+            if (
+                first.study.select and each is not None and not own_rows
+            ):  # the scan's settings say that exposures choose their own
                 table = table.assign(selection_z=0.0)
             if panel is not None and (each is None or not own_rows):
                 panel.check_frequencies(table)
@@ -260,6 +265,14 @@ class _Chooser:
 def _why_empty(variant_set: dict[str, Any], region: str | None) -> str:
     strength = "" if variant_set["region"] or variant_set["p"] is None else f" with a p up to {variant_set['p']:g}"
     return f"The exposure has no variant{strength}{f' in {region}' if region else ''}."
+
+
+def _same_study(first: Study, second: Study) -> bool:
+    """Whether a GWAS to select from is the exposure's own, under any name."""
+    with suppress(OSError):
+        alike = second.columns in ({}, first.columns) and second.trait in (None, first.trait)
+        return alike and filecmp.cmp(first.file, second.file, shallow=False)
+    return False
 
 
 def _window(member: Member) -> tuple[str, int, int]:

@@ -13,7 +13,7 @@ from torchmr.analysis.ld_regression import BLOCKS, Scores, Studies, regress
 from torchmr.gwas.ld_scores import ld_scores as panel_scores
 from torchmr.gwas.ld_scores import regressed
 from torchmr.gwas.lookup import IndexedGwas, candidates
-from torchmr.gwas.overlap import aligned_z
+from torchmr.gwas.overlap import aligned_z, is_unfiltered
 from torchmr.gwas.reference import PanelSource
 from torchmr.gwas.variants import completed
 from torchmr.inference.tails import normal_log_p
@@ -76,6 +76,8 @@ def ldsc(
         own, rows = aligned_z(IndexedGwas(_with_alleles(variants, gwas)), gwas, name)
         if (count := np.count_nonzero(np.isfinite(own))) < LEAST_VARIANTS:
             raise ValueError(f"{name} has {count:,} of the variants with LD scores. Is it genome-wide, with rsIDs?")
+        if not is_unfiltered(own[np.isfinite(own)]):
+            raise ValueError(f"{name} has been filtered on its p-values. LD score regression needs the whole GWAS.")
         if count < AMPLE_VARIANTS:
             caution(f"{name} has {count:,} of the variants with LD scores. With under 200,000, estimates are rough.")
         names.append(name)

@@ -23,7 +23,7 @@ VARIANTS, LEAST_VARIANTS = 200_000, 25_000  # with fewer, the standard error is 
 LARGEST_SE, LARGEST_RHO = 0.02, 0.99
 LAYOUT = 1
 TOGETHER = 16  # outcomes, which share one pass over the exposures
-LEAST_NULL_SHARE = 0.1  # of z-scores under 0.7, which is a half where there is no effect
+LEAST_NULL_SHARE = 0.03  # of z-scores under 0.25, which is a fifth where there is no effect
 MOST_TURNED = 0.001  # of a study's variants on the other strand, for its palindromes to be trusted
 
 
@@ -60,6 +60,11 @@ def aligned_z(variants: IndexedGwas, gwas: pd.DataFrame, name: str) -> tuple[np.
     return np.where(sign == 0, np.nan, z[rows] * sign), rows
 
 
+def is_unfiltered(z: np.ndarray) -> bool:
+    """Whether a study still has its variants that show nothing."""
+    return bool(np.mean(np.abs(z) < 0.25) > LEAST_NULL_SHARE)
+
+
 def _palindromic(records: Records) -> np.ndarray:
     return np.array([letters.palindromic for letters in records.letters], dtype=bool)[records.codes]
 
@@ -77,8 +82,7 @@ class OverlapSample:
             return None
         z = as_bytes(torch.from_numpy(aligned_z(self.variants, gwas, "the study")[0])).numpy()
         present = z[z != BYTE_MISSING]
-        whole = len(present) >= LEAST_VARIANTS // 2 and np.mean(np.abs(present) * BYTE_STEP < 0.7) > LEAST_NULL_SHARE
-        return z if whole else None
+        return z if len(present) >= LEAST_VARIANTS // 2 and is_unfiltered(present * BYTE_STEP) else None
 
     def studies(self, z: Sequence[Any]) -> Studies:
         return Studies(torch.from_numpy(np.stack(z)), None, self.scores)

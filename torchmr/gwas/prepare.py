@@ -188,6 +188,8 @@ def _log_overlap(table: pd.DataFrame) -> None:
         log.info("Only genome-wide files, with such a panel, can show sample overlap. If you know it, state rho.")
     elif len(found) == 1 and "rho" in found:
         log.info("Sample overlap correlates the errors by %.3f (se %.3f).", *found[["rho", "rho_se"]].iloc[0])
+    else:
+        log.info("Sample overlap is estimated, in the columns whose names begin with rho.")
 
 
 def _unnamed(study: Study, side: str, together: bool) -> Study:

@@ -14,6 +14,7 @@ from torchmr.gwas.panel import Panel, mark_inverted
 from torchmr.gwas.rerandomising import passes
 from torchmr.gwas.settings import Settings
 from torchmr.gwas.variants import completed
+from torchmr.io.gwas.values import z_of_p
 from torchmr.io.notes import caution
 
 # Without a panel, a file must hold instruments that are already chosen.
@@ -66,7 +67,9 @@ def clump_each(
     clumped, trait = clump_traits(table, panel, settings.r2, settings.kb, settings.missing), table["trait"].to_numpy()
     if eta is None:
         table = table.drop(columns="selection_noise", errors="ignore")
-        table["selection_z"] = _lead_thresholds(np.abs(table["beta"] / table["se"]).to_numpy(), clumped, z_of(p))
+        # The choice was by p, which rounding or genomic control can set apart from beta/se.
+        z, by_p = np.abs(table["beta"] / table["se"]).to_numpy(), z_of_p(table["neg_log10_p"].to_numpy())
+        table["selection_z"] = _lead_thresholds(by_p, clumped, z_of(p)) * z / np.maximum(by_p, 1e-9)
     inverted = np.flatnonzero(clumped.inverted(np.asarray(studies)[trait])).tolist()
     numbers = {int(own): number for number, own in enumerate(pd.unique(trait))}
     linked = table["dropped"].eq(IN_LD).to_numpy(bool, na_value=False)
@@ -95,7 +98,7 @@ def _lead_thresholds(z: np.ndarray, clumped: Clumped, least: float) -> np.ndarra
     gaps = np.maximum(z[leads] - z[followers], 0) / (1 - r)
     thresholds = np.full(len(z), least)
     np.fmax.at(thresholds, leads[r < COPY], (z[leads] - np.maximum(gaps, LEAST_GAP))[r < COPY])
-    return thresholds
+    return np.minimum(thresholds, z * (1 - 1e-9))
 
 
 def _by_precision(table: pd.DataFrame) -> pd.DataFrame:

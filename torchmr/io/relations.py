@@ -16,7 +16,7 @@ from torchmr.data.traits import Traits
 from torchmr.io.tables import read_correlations
 
 ALLOWED: dict[type, tuple[str, ...]] = {
-    Pairs: ("rho",),
+    Pairs: ("rho", "p_selection"),
     GroupedPairs: ("proportion", "noise_corr"),
     Traits: ("traits", "stages", "noise_corr"),
 }
@@ -29,16 +29,20 @@ def make_relations(
     stages: Sequence[float] | None = None,
     noise_corr: Any = None,
     rho: float | None = None,
+    p_selection: float | None = None,
 ) -> dict[str, Any]:
     options = {"proportion": proportion, "traits": traits, "stages": stages, "noise_corr": noise_corr, "rho": rho}
+    options |= {"p_selection": p_selection}
     given = {option: value for option, value in options.items() if value is not None}
     for option in (option for option in given if option not in ALLOWED.get(kind, ())):
-        raise ValueError(f"--{option.replace('_', '-')} does not apply to a method that takes {kind.__name__}.")
+        advice = " For several studies, give --noise-corr." * (option == "rho")
+        raise ValueError(f"--{option.replace('_', '-')} does not apply to a method that takes {kind.__name__}.{advice}")
     if isinstance(noise_corr, str | Path):
         given["noise_corr"] = read_correlations(Path(noise_corr))
     plain: dict[str, Any] = {
         "proportion": lambda shares: {str(name): float(share) for name, share in shares.items()},
         "traits": list,
+        "p_selection": lambda value: between("p_selection", value, 1e-300, 1, ends=True),
         "rho": lambda value: between("rho", value, -1, 1),
         "stages": lambda values: list(map(float, values)),
         "noise_corr": lambda matrix: pd.DataFrame(matrix).to_dict("split"),

@@ -26,7 +26,7 @@ def correlations(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     ax.set_facecolor("#999999")  # no estimate
     ax.figure.colorbar(image, ax=ax, label="Correlation", shrink=0.8)
     for row, column in np.argwhere(np.isfinite(values) if len(names) <= MOST_NUMBERED else clear):
-        text = f"{values[row, column]:.2f}" * (len(names) <= MOST_NUMBERED) + "*" * int(clear[row, column])
+        text = f"{values[row, column]:z.2f}" * (len(names) <= MOST_NUMBERED) + "*" * int(clear[row, column])
         colour = "white" if abs(values[row, column]) > 0.6 else "black"
         ax.text(column, row, text, ha="center", va="center", color=colour, fontsize="small")
     labels = [style.text(name, 24) for name in names]

@@ -69,6 +69,7 @@ def scan(
     stages: Sequence[float] | None = None,
     noise_corr: Any = None,
     rho: float | None = None,
+    p_selection: float | None = None,
     correct_selection: bool = False,
     ld_matrix: File | None = None,
     seed: int = defaults.SEED,
@@ -111,7 +112,7 @@ def scan(
         For int2MR: each outcome study's share of group 1, by name.
     traits, stages
         For FLOW-MR and multivariable MR. From files, the traits are all the exposures in order, and then an outcome.
-    rho, correct_selection
+    rho, p_selection, correct_selection
         As for `fit`. From genome-wide files, each pair's `rho` is estimated unless it is stated.
     cache
         Keep Parquet copies of the files in the user's cache folder, for quick later scans.
@@ -127,6 +128,7 @@ def scan(
         False returns the `ResultsFolder` instead, for a table too large for memory.
     """
     related = {"proportion": proportion, "traits": traits, "stages": stages, "noise_corr": noise_corr, "rho": rho}
+    related["p_selection"] = p_selection
     choices: dict[str, Any] = {"p": p, "r2": r2, "kb": kb, "missing": missing, "palindromes": palindromes}
     choices["proxy_r2"] = proxy_r2
     second = as_methods(follow_up)

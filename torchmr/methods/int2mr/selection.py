@@ -58,7 +58,7 @@ def conditioned(
     """The block with its estimates moved, the term to add, and the threshold that was allowed for."""
     (x, sx, y, sy), mask = block.pair(), block["mask"]
     z = x * mask / sx
-    threshold = Threshold.of(z, mask, block.columns.get("selection_z"), selection, p)
+    threshold = Threshold.of(z, mask, block.columns, selection, p)
     active = (threshold.least > 0) & ~threshold.missed & threshold.passed.any(1) & ("ld" not in block)
     if p is None and "selection_z" not in block and (selection is None or selection.source == "given"):
         active &= threshold.passed.sum(1) >= NEARLY_ALL * block["n_snps"]

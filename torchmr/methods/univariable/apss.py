@@ -135,7 +135,9 @@ class APSS(Method):
             parts = [torch.where(known, block[name], part) for name, part in zip(LDSC_COLUMNS, parts, strict=True)]
             source = source.masked_fill(known.any(1), 2)
             back = torch.where(source == 2, quantiles((sy / sx).masked_fill(~mask, math.nan), (0.5,))[0], 1.0)
-            x, sx, y, sy = (torch.where(known, own / se, own) for own, se in ((x, sx), (sx, sx), (y, sy), (sy, sy)))
+            # Dividing y by sy instead would change the slope wherever the outcome's sample size differs.
+            by_x = torch.where(known, sx, 1.0)
+            x, sx, y, sy = x / by_x, sx / by_x, y / by_x / back[:, None], sy / by_x / back[:, None]
         score = block["ld_score"].clamp(min=1) if "ld_score" in block else torch.ones_like(x)
         sx, sy = (torch.where(mask, se, typical_size(se, mask)[:, None]) for se in (sx, sy))
         xx, yy = (

@@ -69,7 +69,7 @@ class Conditional(Method):
     ----------
     p_selection : float, optional
         The threshold that chose the variants in the exposure's study, or 1 if another study chose them. By default it
-        is the one that `prepare` recorded, or else 5e-8 if at least 80% of the variants pass that.
+        is the one that `prepare` recorded, or else the one that the variants show.
     rho : float, optional
         The correlation of the two studies' errors. By default the data's.
     test_only : bool
@@ -107,8 +107,7 @@ class Conditional(Method):
 
     def _rows(self, block: Block, job: Job) -> Columns:
         (x, sx, y, sy), overlap = block.pair(), Overlap.of(block, self.rho)
-        z, recorded = x / sx, block.columns.get("selection_z")
-        threshold = Threshold.of(z, block["mask"], recorded, job.data.selection, self.p_selection)
+        threshold = Threshold.of(z := x / sx, block["mask"], block.columns, job.data.selection, self.p_selection)
         kept, turn = threshold.passed, torch.ones_like(x).copysign(x.detach())
         rho = block["rho"] if "rho" in block and self.rho is None else overlap.rho[:, None]
         ones = kept.double()
@@ -146,7 +145,7 @@ class Conditional(Method):
             return [*notes, "only the test and any interval are corrected; the estimate and its se are IVW's."]
         gap = row["ivw_estimate"] - row["estimate"]
         side = f"{abs(gap) / row['se']:.1f} standard errors {'higher' if gap > 0 else 'lower'}"
-        return [*notes, f"without the correction the estimate is {number(row['ivw_estimate'])}, {side}."]
+        return [*notes, f"IVW, which corrects nothing, gives {number(row['ivw_estimate'])}, {side}."]
 
 
 def _rho_error(variants: Variants, se: Tensor) -> Tensor:
