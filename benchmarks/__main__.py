@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from benchmarks import bayes, classical, everywhere, files, lova, pcmr, scan, selection  # noqa: F401
+from benchmarks import bayes, classical, everywhere, files, lova, pcmr, regional, scan, selection  # noqa: F401
 from benchmarks.harness import WORKLOADS, Line
 
 ON_REQUEST = ("minute",)  # which takes a quarter of an hour

@@ -22,3 +22,5 @@ UNPRUNED_VARIANTS: Final = 250_000
 FOLLOW_FDR: Final = 0.05
 SEED: Final = 0
 DEVICE: Final = "auto"
+CIS_KB = 500.0  # on each side of a gene
+CIS_PROXY_R2 = 0.8

@@ -10,6 +10,7 @@ import torchmr as mr
 from benchmarks.harness import DATA
 from validation import beyond, selection
 from validation.cells import ESS, FEW, FEWEST, MANY, Cell, Size, covers, rejects
+from validation.cis import drug_targets
 from validation.controls import controls
 
 
@@ -258,4 +259,4 @@ STUDIES |= {
         "genome-wide": selection.genome_wide,
     }.items()
 }
-STUDIES["controls"] = controls
+STUDIES |= {"cis": drug_targets, "controls": controls}

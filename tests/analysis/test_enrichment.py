@@ -11,7 +11,8 @@ from helpers import close
 from scipy import stats
 
 import torchmr as mr
-from torchmr.analysis.enrichment.genes import nearest_genes, read_genes
+from torchmr.analysis.enrichment.genes import nearest_genes
+from torchmr.io.genes import read_genes
 
 GENES = pd.DataFrame({"gene": [f"G{i}" for i in range(400)], "chrom": "1", "start": np.arange(400) * 10**6 + 1})
 GENES["end"] = GENES.start + 5000

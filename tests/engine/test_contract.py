@@ -5,6 +5,7 @@ import math
 import pickle
 import sys
 
+import pandas as pd
 import pytest
 import torch
 from contract_cases import CASES
@@ -198,7 +199,9 @@ def test_a_broken_pair_gets_a_status_and_touches_no_other(case, model, device):
         "ok", "too_few_variants", "too_few_variants", "no_exposure_effect", "too_few_variants",
     ]  # fmt: skip
     assert result.n_dropped[[0, 1, 2, 4, 5]].tolist() == [0, 40, 40, 40, 0]
-    for column in {result.shows.answer, "se", "ci_low", "pvalue", "neg_log10_p"} & set(result.to_frame().dropna(axis=1, how="all")):
+    for column in {result.shows.answer, "se", "ci_low", "pvalue", "neg_log10_p"} & set(
+        result.to_frame().dropna(axis=1, how="all")
+    ):
         assert getattr(result, column)[1:5].isnan().all()
     agree(result, clean, good)
     for gradient, wanted in zip(gradients, clean_gradients, strict=True):
@@ -303,7 +306,7 @@ def test_nothing_is_made_on_the_default_device(case, model):
             answer(result).sum().backward()
         table = result.to_frame()
     assert watch.devices == {"cpu"}
-    assert table.equals(wanted.to_frame())
+    pd.testing.assert_frame_equal(table, wanted.to_frame(), rtol=1e-10, atol=0)
 
 
 def test_cuda_agrees_with_the_cpu(case, model, cuda):

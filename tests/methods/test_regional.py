@@ -166,3 +166,12 @@ def test_outcomes_that_share_a_region_get_their_own_answers():
         together = mr.fit(mr.Pairs(x, sx, outcomes, sy, **sizes), method).select_dtypes(float)
         alone = pd.concat(mr.fit(mr.Pairs(x, sx, own, sy, **sizes), method) for own in outcomes).select_dtypes(float)
         close(together.to_numpy(), alone.to_numpy(), rtol=1e-6, atol=1e-9)
+
+
+def test_the_regional_plot_marks_ld_with_the_lead():
+    (table, ld), ax = region("sim_causal"), mr.plot.region(mr.SMR()(pairs("sim_causal")))
+    marks = dict(zip(*ax.get_legend_handles_labels()[::-1], strict=True))
+    close(
+        marks["r² 0.5 to 0.8"].get_xdata(), table.pos[(ld["rs8138930"] ** 2).between(0.5, 0.8).to_numpy()].values / 1e6
+    )
+    assert "rs8138930" in marks

@@ -39,8 +39,9 @@ def labelled(ax):
     return dict(zip(*ax.get_legend_handles_labels()[::-1], strict=True))
 
 
-@pytest.mark.parametrize("name", [name for name in plot.__all__ if name != "correlations"])  # see test_ldsc.py
+@pytest.mark.parametrize("name", [name for name in plot.__all__ if name not in ("correlations", "manhattan")])
 def test_every_picture_draws_on_the_given_axes_or_its_own(name, sources):
+    """test_ldsc.py and test_cis.py have the other two."""
     chosen = {} if name in ("heat_map", "volcano") else {"pair": 0}
     given = pyplot.subplots(1, 2)[1][1]
     assert getattr(plot, name)(sources[name], ax=given, **chosen) is given

@@ -23,12 +23,18 @@ class Choosing:
         if they are closer than this.
     region
         Select only within CHR:FROM-TO.
+    genes
+        A GTF, GFF3, BED or table of genes. Each exposure keeps to the window of the gene that its name gives.
+    window
+        The kb on each side of a gene, 500 by default.
+    exclude
+        MHC, CHR:FROM-TO, variants' ids, or files that list them. None of these variants is used.
     missing
         Drop the variants that the panel lacks, or clump them by distance.
     palindromes
         Orient A/T and C/G variants by frequency, assume the forward strand, or drop them.
     proxy_r2
-        Use proxies with at least this r2 for variants that a study lacks.
+        Use proxies with at least this r2 for variants that a study lacks; with --genes, 0.8 by default.
     """
 
     p: Annotated[
@@ -37,6 +43,9 @@ class Choosing:
     r2: float = defaults.R2
     kb: float = defaults.KB
     region: str | None = None
+    genes: Path | None = None
+    window: float | None = None
+    exclude: Several = ()
     missing: Literal["drop", "distance"] = defaults.MISSING
     palindromes: Literal["frequency", "forward", "drop"] = defaults.PALINDROMES
     proxy_r2: float | None = None

@@ -297,10 +297,15 @@ class Batch:
         matrices, people = self._aligned()["ld"], self._columns.get("panel_size")
         own = matrices.shape[:-2]
         owner = torch.arange(own.numel(), device=self.device).view(own).expand(self.batch_shape).flatten()
-        other, flat = self.without_columns("ld", "panel_size"), matrices.reshape(own.numel(), *matrices.shape[-2:])
-        other.shared_ld = SharedLD(
-            flat.unbind().__getitem__, owner, None, None if people is None else float(people.min())
+        flat, size = (
+            matrices.reshape(own.numel(), *matrices.shape[-2:]),
+            None if people is None else float(people.min()),
         )
+        return self.with_shared_ld(SharedLD(flat.unbind().__getitem__, owner, None, size))
+
+    def with_shared_ld(self, shared: SharedLD) -> Self:
+        other = self.without_columns("ld", "panel_size")
+        other.shared_ld = shared
         return other
 
     def without_columns(self, *names: str) -> Self:

@@ -75,6 +75,7 @@ RECORDED: Declared = {
     "shrinkage": Column("record"),
     "shrinkage_se": Column("record", fill=0.0),
     "eaf_panel": Column("annotation", fill=0.5),
+    "lead_r2": Column("annotation", fill=0.0),
     **dict.fromkeys(LDSC_COLUMNS, Column("annotation", fill=0.0, repeats=True)),
 }
 # 1 for a problem whose `noise_corr` is from LD score regression, and 0 for one where that could not tell.

@@ -145,8 +145,9 @@ class Pairs(Batch):
 
     @classmethod
     def from_rows(cls, rows: VariantRows, rho: float | None = None, p_selection: float | None = None) -> Self:
-        columns: dict[str, Any] = cls._flat_columns(rows)
-        return cls(**columns | _stated(columns, rho, p_selection))._divided(rows)
+        columns = cls._flat_columns(rows)
+        columns |= _stated(columns, rho, p_selection)
+        return cls(**columns)._divided(rows)
 
 
 def _stated(columns: Mapping[str, Tensor], rho: float | None, p: float | None) -> dict[str, Tensor | None]:

@@ -84,7 +84,8 @@ def regions(block: Block, job: Job) -> Iterator[Region]:
     places = places.masked_fill(~mask.to(places.device), -1)
     first, sets = distinct_rows(torch.cat([shared.owner[pairs, None], places], 1))
     sizes = torch.stack([median_size(block, side) for side in SIDES])
-    for number, row in enumerate(first.tolist()):
+    for number in shared.owner[pairs[first]].argsort(stable=True).tolist():  # so that a matrix is made once
+        row = int(first[number])
         rows, columns = (sets == number).nonzero()[:, 0].to(mask.device), mask[row].nonzero()[:, 0]
         whole = shared.matrix(int(shared.owner[pairs[row]]))
         yield Region(block, rows, columns, whole, places[row, : len(columns)].to(whole.device), sizes[:, rows])

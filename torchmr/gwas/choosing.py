@@ -15,19 +15,21 @@ from torchmr.gwas.context import Context, Stack, describe, describe_failure, sta
 from torchmr.gwas.harmonise import Partners, Reasons
 from torchmr.gwas.ld_scores import scores_of
 from torchmr.gwas.lookup import IndexedGwas, refuse
+from torchmr.gwas.narrowing import allowed, placed, spans_of
 from torchmr.gwas.reading import Member, Reader, Record, new_record
 from torchmr.gwas.reference import find_proxies, signed_ld
+from torchmr.gwas.regions import from_panel
 from torchmr.gwas.rerandomising import loosest_p, passes, with_noise
 from torchmr.gwas.selecting import MOST_GIVEN_ROWS, Selected, clump_each, select_jointly
 from torchmr.gwas.variants import completed
 from torchmr.io.grid import RECORDED, Entry
-from torchmr.io.gwas.read import narrowed
 from torchmr.io.gwas.values import COLUMNS
 from torchmr.io.gwas.wanted import Wanted
 from torchmr.io.notes import caution
 from torchmr.io.pieces import Piece
-from torchmr.io.studies import Study, parse_region
+from torchmr.io.studies import Study
 
+WHERE = "Give --genes, --region CHR:FROM-TO, or a manifest with the column region."
 LIGHT = 5000  # rows, up to which a study's are all kept
 
 
@@ -37,7 +39,6 @@ class Problem(NamedTuple):
     members: list[Member]
     sets: list[Selected]
     matrices: dict[str, np.ndarray]
-    proxies: pd.DataFrame | None
     error: str | None = None  # for one trait of a file whose others can be used
 
 
@@ -52,12 +53,12 @@ class _Chooser:
             [study for unit in units for study in [*unit, *self._selecting(unit)]], context.cache, context.panel
         )
         self.nothing = completed(pd.DataFrame({"snp": []}), "", ())
-        self.stacks = {name: Stack() for name in ("variants", "ld", "proxies", "companions", "backgrounds", "z")}
+        self.stacks = {name: Stack() for name in ("variants", "ld", "companions", "backgrounds", "z")}
         self.entries: list[Entry] = []
+        self.inverted: dict[tuple[Any, ...], bool] = {}  # whether a file's frequencies are, judged on its first region
 
         has_region = any(each["region"] for each in self.settings.sets)
-        windows = [parse_region(study.region) for unit in units for study in unit] if has_region else []
-        self.spans = tuple(window[1:] for window in windows if window)
+        self.spans = spans_of([study for unit in units for study in unit], self.reader, context) if has_region else ()
         limits = [loosest_p(each) for each in self.settings.sets if not each["region"]]
         if context.panel is None and None in limits:
             self.candidates = Wanted(most=MOST_GIVEN_ROWS)
@@ -84,12 +85,13 @@ class _Chooser:
             if not others and not self.settings.joint:
                 alone[number] = []
                 with self.context.guard(own):
-                    alone[number] = [self._lightened(member) for member in self._read(unit, own, self.candidates)]
+                    members = placed(self._read(unit, own, self.candidates), self.context)
+                    alone[number] = [self._lightened(member) for member in members]
         selected = iter(self._select_each(alone))
         for number, (unit, (own, others)) in enumerate(zip(self.units, records, strict=True)):
-            problems, members = list[Problem](), [(member, next(selected)) for member in alone.get(number, ())]
+            problems, clumped = list[Problem](), [(member, next(selected)) for member in alone.get(number, ())]
             with self.context.guard(others + own):
-                problems = self._own_problems(members) if number in alone else self._problems(unit, own, others)
+                problems = self._own_problems(clumped) if number in alone else self._problems(unit, own, others)
             self._add_unit(number, unit, problems, own, others)
 
         extras, sizes = stacked(self.stacks), [len(table) for table in self.stacks["variants"].tables]
@@ -97,6 +99,10 @@ class _Chooser:
         table = table.astype({"unsigned": "string", "other_ids": "string"})
         table = table.reset_index(drop=True).assign(group=np.repeat(np.arange(len(sizes)), sizes))
         self._add_ld_scores(table)
+        self._describe_regions(table)
+        whole = np.array([each["region"] for each in self.settings.sets])[table["group"] % len(self.settings.sets)]
+        if (proxies := self._proxies([table[~whole]])) is not None:
+            extras["proxies"] = proxies
         inputs = [own + others for own, others in records]
         return Piece(table, {"entries": self.entries, "inputs": inputs, "extras": [*extras]}, extras)
 
@@ -113,7 +119,17 @@ class _Chooser:
                 else:
                     kept |= passes(gwas, each["p"], each["eta"])
             gwas = gwas[kept].reset_index(drop=True)
-        return member._replace(gwas=gwas, candidates=narrowed(gwas, parse_region(member.study.region)), samples=samples)
+        return allowed(member._replace(gwas=gwas, samples=samples), self.context)
+
+    def _describe_regions(self, table: pd.DataFrame) -> None:
+        sets, panel = self.settings.sets, self.context.panel
+        for place, kind in enumerate(sets):
+            own = table.index[(table["group"] % len(sets) == place) & table["dropped"].isna()]
+            if kind["region"] and panel is not None and len(own):
+                variants = table.loc[own, [*COLUMNS, "other_ids", "group"]].rename(columns={"group": "trait"})
+                found = from_panel(variants.reset_index(drop=True), panel, self.settings.palindromes).set_axis(own)
+                for name in found if kind["ld"] else found.columns.drop("unsigned"):
+                    table.loc[own, name] = found[name]
 
     def _add_ld_scores(self, table: pd.DataFrame) -> None:
         """For all the exposures at once, since it may take a pass over the whole panel."""
@@ -164,7 +180,7 @@ class _Chooser:
                 problems.append(self._problem([member], selected, own_rows=True))
             except ValueError as error:
                 errors.append(error)
-                problems.append(Problem([member], [Selected(self.nothing)] * len(clumped), {}, None, str(error)))
+                problems.append(Problem([member], [Selected(self.nothing)] * len(clumped), {}, str(error)))
         if errors and not any(len(problem.sets[0].table) for problem in problems):
             raise errors[0]
         if errors:
@@ -180,6 +196,8 @@ class _Chooser:
         sources = self._read(selecting or unit, others or own, self.candidates)
         by_trait = len(sources) > len(selecting) == 1 and not joint
         groups = {source.name: [source] for source in sources} if by_trait else {"": sources}
+        if self.settings.genes:
+            raise ValueError("A gene's instruments are chosen in its own study, so --genes cannot go with --select.")
         selections = {name: self._select(group, unit[0].region) for name, group in groups.items()}
         tables = [each.table for sets in selections.values() for each in sets if each is not None]
         proxies = [self._proxies(tables)] if joint else []
@@ -193,7 +211,7 @@ class _Chooser:
 
     def _select(self, sources: list[Member], region: str | None) -> list[Selected | None]:
         """For each variant set that is not a whole region, which is the exposure's own."""
-        tables = [narrowed(source.gwas, parse_region(source.study.region or region)) for source in sources]
+        tables = [allowed(source, self.context, region).candidates for source in sources]
         panel, sets = self.context.panel, self.settings.sets
 
         def selected(each: dict[str, Any]) -> Selected:  # only an exposure's own z-scores can be rerandomised
@@ -208,7 +226,7 @@ class _Chooser:
             raise ValueError("Exposures that are fitted together need names of their own.")
         for kind, each in zip(self.settings.sets, selected, strict=True):
             if each is None:
-                table = completed(narrowed(first.gwas, _window(first)).sort_values("pos", kind="stable"), "", ())
+                table = self._region(first, selected[0])
             else:
                 table = (
                     each.table if own_rows else _from_exposure(each.table, completed(first.gwas, "", ()), first.name)
@@ -217,10 +235,16 @@ class _Chooser:
                 first.study.select and each is not None and not own_rows
             ):  # the scan's settings say that exposures choose their own
                 table = table.assign(selection_z=0.0)
-            if panel is not None and (each is None or not own_rows):
-                panel.check_frequencies(table)
+            if (
+                panel is not None
+                and len(table)
+                and (not own_rows or (each is None and first.study.reading not in self.inverted))
+            ):
+                self.inverted[first.study.reading] = panel.check_frequencies(table)
+            if each is None and own_rows and self.inverted.get(first.study.reading):
+                table.attrs["eaf_inverted"] = True
             table = _trusted(table)
-            if kind["ld"] and panel is not None:
+            if kind["ld"] and panel is not None and each is not None:
                 kept = table["dropped"].isna().to_numpy()
                 matrices[kind["name"]], reasons = signed_ld(
                     table[kept], panel, self.settings.palindromes, self.settings.missing
@@ -230,17 +254,24 @@ class _Chooser:
         if panel is not None:
             for later in members[1:]:
                 panel.check_frequencies(later.gwas)
-        return Problem(members, sets, matrices, self._proxies([each.table for each in sets]))
+        return Problem(members, sets, matrices)
+
+    def _region(self, member: Member, instruments: Selected | None) -> pd.DataFrame:
+        if member.reason or (self.settings.genes and instruments is not None and instruments.table.empty):
+            return self.nothing
+        if member.study.region is None:
+            raise ValueError(f"A method needs a whole region, and {member.name or 'the exposure'} has none. {WHERE}")
+        rows = allowed(member, self.context).candidates if member.candidates is None else member.candidates
+        return completed(rows.sort_values("pos", kind="stable"), "", ())
 
     def _proxies(self, tables: list[pd.DataFrame]) -> pd.DataFrame | None:
         """For the instruments. A region has all of its variants, and needs none."""
         settings, panel = self.settings, self.context.panel
         if settings.proxy_r2 is None or panel is None:
             return None
-        if len(tables) == len(settings.sets):
-            tables = [table for table, kind in zip(tables, settings.sets, strict=True) if not kind["region"]]
         variants = pd.concat([self.nothing, *tables], ignore_index=True)
-        return find_proxies(variants[variants["dropped"].isna()], panel, settings.proxy_r2)
+        proxies = find_proxies(variants[variants["dropped"].isna()], panel, settings.proxy_r2, strict=False)
+        return proxies[~self.context.excluded.covers(proxies)]
 
     def _add_problem(self, unit: int, problem: Problem) -> None:
         members, stacks = problem.members, self.stacks
@@ -255,16 +286,15 @@ class _Chooser:
         entry["background"] = [stacks["backgrounds"].add(own) for own, _ in samples if own is not None]
         entry["z"] = [None if z is None else stacks["z"].add(pd.DataFrame({"z": z})) for _, z in samples]
         entry["companions"] = [stacks["companions"].add(_trusted(each.gwas)[list(COLUMNS)]) for each in members[1:]]
-        if problem.proxies is not None:
-            stacks["proxies"].add(problem.proxies)
         if problem.sets[0].table.empty:
-            entry["reason"] = _why_empty(self.settings.sets[0], members[0].study.region)
+            entry["reason"] = members[0].reason or _why_empty(self.settings.sets[0], members[0])
         self.entries.append(entry)
 
 
-def _why_empty(variant_set: dict[str, Any], region: str | None) -> str:
+def _why_empty(variant_set: dict[str, Any], member: Member) -> str:
+    region, but = member.study.region, ", but for those excluded" * bool(member.excluded)
     strength = "" if variant_set["region"] or variant_set["p"] is None else f" with a p up to {variant_set['p']:g}"
-    return f"The exposure has no variant{strength}{f' in {region}' if region else ''}."
+    return f"The exposure has no variant{strength}{f' in {region}' if region else ''}{but}."
 
 
 def _same_study(first: Study, second: Study) -> bool:
@@ -273,16 +303,6 @@ def _same_study(first: Study, second: Study) -> bool:
         alike = second.columns in ({}, first.columns) and second.trait in (None, first.trait)
         return alike and filecmp.cmp(first.file, second.file, shallow=False)
     return False
-
-
-def _window(member: Member) -> tuple[str, int, int]:
-    window = parse_region(member.study.region)
-    if window is None:
-        raise ValueError(
-            f"A method needs a whole region, and {member.name or 'the exposure'} has none. Give --region CHR:FROM-TO, "
-            "or a manifest with the column region."
-        )
-    return window
 
 
 def _trusted(gwas: pd.DataFrame) -> pd.DataFrame:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from torchmr.gwas.cis import Genes
+from torchmr.gwas.excluding import Excluded
 from torchmr.gwas.harmonise import Harmoniser
 from torchmr.gwas.overlap import LEAST_VARIANTS, OverlapSample, overlap_variants
 from torchmr.gwas.panel import Panel
@@ -39,6 +41,14 @@ class Context:
     @cached_property
     def panel(self) -> Panel | None:
         return None if self.panel_source is None else Panel.open(self.panel_source)
+
+    @cached_property
+    def genes(self) -> Genes | None:
+        return None if self.settings.genes is None else Genes(self.settings.genes, self.settings.window)
+
+    @cached_property
+    def excluded(self) -> Excluded:
+        return Excluded(self.settings.exclude)
 
     def guard(self, records: list[Record]) -> AbstractContextManager[None]:
         return nullcontext() if self.present is None else recording(records, self.present)

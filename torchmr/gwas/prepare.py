@@ -62,6 +62,11 @@ def prepare(
         As for `clump` and `harmonise`.
     region : optional
         A cis window, as "CHR:FROM-TO".
+    genes, window : optional
+        A GTF, GFF3, BED or table of genes. Each exposure then keeps to `window` kb, by default 500, around the gene
+        that its name or trait gives, and `proxy_r2` is by default 0.8.
+    exclude : optional
+        What must not be used: "MHC", regions, variants' ids, or files that list them.
     proxy_r2 : optional
         Stand in for a variant that another study lacks with a proxy of at least this r².
     background : int, optional
@@ -115,6 +120,9 @@ def prepare_studies(
     r2: float = defaults.R2,
     kb: float = defaults.KB,
     region: str | None = None,
+    genes: File | None = None,
+    window: float | None = None,
+    exclude: File | Sequence[File] = (),
     missing: Literal["drop", "distance"] = defaults.MISSING,
     palindromes: Policy = defaults.PALINDROMES,
     proxy_r2: float | None = None,
@@ -135,6 +143,7 @@ def prepare_studies(
     joint, grouped = kind is Traits, kind is GroupedPairs or (len(outcomes) > 1 and not models)
     choices: dict[str, Any] = {"p": p, "r2": r2, "kb": kb, "missing": missing, "palindromes": palindromes}
     choices |= {"proxy_r2": proxy_r2, "background": background, "seed": seed, "overlap_stated": rho is not None}
+    choices |= {"genes": genes, "window": window, "exclude": exclude}
     choices["select"] = [asdict(study) for study in select or ()]
     needs = [model.needs for model in models]
     settings = Settings.make(needs, panel is not None, joint=joint, grouped=grouped, ld_matrix=ld_matrix, **choices)

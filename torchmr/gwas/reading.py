@@ -35,6 +35,8 @@ class Member(NamedTuple):
     identity: list[Any]  # which is the same only for the same numbers
     candidates: Any = None  # for an exposure, its rows that are within its region
     samples: Any = None  # its background and its z-scores for overlap, once the rows behind them are let go
+    reason: str | None = None  # why it can have no variants
+    excluded: int = 0  # how many of its variants were
 
 
 def new_record(role: str, study: Study) -> Record:
@@ -54,7 +56,7 @@ class Reader:
         """The wanted rows of the file, of all its traits if other studies will ask for them, and what it says."""
         path, shared = Path(study.file), self.uses[study.reading] > 1
         trait = study.trait
-        if shared and trait is not None and self._has_traits(study):
+        if shared and trait is not None and self.has_traits(study):
             trait = None
         key = study.reading, trait, wanted
         if key in self.kept:
@@ -70,7 +72,7 @@ class Reader:
             self.kept[key] = gwas, found
         return gwas, found
 
-    def _has_traits(self, study: Study) -> bool:
+    def has_traits(self, study: Study) -> bool:
         if study.reading not in self.divided:
             self.divided[study.reading] = has_traits(Path(study.file), study.columns, self.side)
         return self.divided[study.reading]

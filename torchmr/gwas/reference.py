@@ -17,6 +17,7 @@ from torchmr.io.notes import collecting
 
 PanelSource = str | os.PathLike[str] | Panel
 MOST_LINKED = 20_000
+NOT_IN_PANEL, NOT_VARYING = "it is not in the panel", "it does not vary in the panel"
 MOST_PROXIES = 50  # for each variant
 BACKGROUND_R2, BACKGROUND_KB = 0.1, 500
 
@@ -68,9 +69,9 @@ def signed_ld(
     reasons: list[str | None] = []
     for row, each, size in zip(rows, found, sizes, strict=True):
         if row < 0:
-            reasons.append("it is not in the panel")
+            reasons.append(NOT_IN_PANEL)
         else:
-            reasons.append(each.reason or (None if size else "it does not vary in the panel"))
+            reasons.append(each.reason or (None if size else NOT_VARYING))
     scaled = centred * (matches.sign / np.where(sizes > 0, sizes, 1))[:, None]
     matrix = scaled @ scaled.T * (panel.chrom[rows, None] == panel.chrom[rows])
     if missing == "distance":  # which has left these far from all the others
@@ -80,11 +81,13 @@ def signed_ld(
     return matrix, reasons
 
 
-def find_proxies(variants: pd.DataFrame, panel: PanelSource, r2: float = 0.8, kb: float = 500) -> pd.DataFrame:
+def find_proxies(
+    variants: pd.DataFrame, panel: PanelSource, r2: float = 0.8, kb: float = 500, *, strict: bool = True
+) -> pd.DataFrame:
     """Each variant's best neighbours in the panel: GWAS columns for the proxy, with `target` (a panel row) and `r`."""
     panel, least = Panel.open(panel), between("r2", r2, 0.1, 1, ends=True)
     targets, rows, correlations = list[int](), list[int](), list[float]()
-    for target in sorted(set(panel.locate(completed(variants, "The table", ())).tolist()) - {-1}):
+    for target in sorted(set(panel.locate(completed(variants, "The table", ()), strict).tolist()) - {-1}):
         near = panel.near(target, 1000 * kb)
         planes, copies = panel.planes(near)
         r = np.where(

@@ -8,6 +8,8 @@ from typing import Any
 from torchmr import defaults
 from torchmr.data.declarations import INSTRUMENTS, Needs, Selection
 from torchmr.data.options import between, one_of, seed_number, whole_number
+from torchmr.gwas.excluding import exclusions
+from torchmr.io.studies import File, absolute
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,9 @@ class Settings:
     grouped: bool  # whether the outcomes are
     overlap: bool  # whether it is estimated
     unpruned: int  # how many variants an unpruned background has
+    genes: str | None  # the file that places each exposure's cis window
+    window: float  # in kb, on each side of the gene
+    exclude: list[str]
 
     @classmethod
     def make(
@@ -47,10 +52,19 @@ class Settings:
         grouped: bool,
         ld_matrix: bool = False,
         overlap_stated: bool = False,
+        genes: File | None = None,
+        window: float | None = None,
+        exclude: File | Sequence[File] = (),
     ) -> "Settings":
         """Checked settings that give each method what it needs. By default, there is a background if one is used."""
         p = defaults.P if p is None and has_panel else p
         p = None if p is None else between("p", p, 1e-320, 1, ends=True)
+        if genes is None and window is not None:
+            raise ValueError("A window lies around a gene. Give the genes' positions with --genes.")
+        if genes is not None and joint:
+            raise ValueError("Exposures that are fitted together cannot each have a gene's window. Give --region.")
+        if genes is not None and has_panel and proxy_r2 is None:  # a gene often has only the one instrument
+            proxy_r2 = defaults.CIS_PROXY_R2
         needs, sets = needs or [Needs(overlap=True)], dict[str, dict[str, Any]]()
         for each in sorted(needs, key=lambda each: each.variant_set != INSTRUMENTS):
             own = {"p": each.p or p, "eta": each.eta, "region": each.region, "ld": each.requires_ld}
@@ -94,4 +108,7 @@ class Settings:
             grouped,
             overlap,
             unpruned if background and "unpruned" in kinds else 0,
+            None if genes is None else absolute(genes),
+            between("window", defaults.CIS_KB if window is None else window, 0, 10_000, ends=True),
+            exclusions(exclude),
         )

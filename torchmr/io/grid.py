@@ -23,7 +23,7 @@ EXPOSURES, OUTCOMES = "exposures", "outcomes"
 PLACE = ("snp", "chrom", "pos", "effect_allele", "other_allele")
 VALUES = ("beta", "se", "eaf", "neg_log10_p", "n")
 PROXY = ("proxy_snp", "proxy_r2", "proxy_alleles")
-RECORDED = ("selection_z", "selection_noise", "ld_score")
+RECORDED = ("selection_z", "selection_noise", "ld_score", "eaf_panel", "lead_r2")
 Entry = dict[str, Any]  # one exposure or outcome, as a piece describes it
 
 

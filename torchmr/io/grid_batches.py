@@ -1,6 +1,7 @@
 """The batches of some of a grid's pairs, straight from its pieces."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torchmr.data.columns import SCALES, VARIANT_LABELS
 from torchmr.data.instruments import pair_scales, shared_scales
 from torchmr.data.labels import Labels
 from torchmr.data.ragged import Rows, VariantRows
+from torchmr.data.shared_ld import SharedLD
 from torchmr.data.table import canonical
 from torchmr.data.traits import Traits
 from torchmr.io.grid import Grid, ranges
@@ -88,6 +90,24 @@ class GridBatches:
             matrices[place, : len(used), : len(used)], start = whole[np.ix_(used, used)], start + len(whole)
         people = torch.tensor(float(panel_size), dtype=torch.float64, device="cpu")
         return batch.with_column("ld", torch.from_numpy(matrices)).with_column("panel_size", people)
+
+    def with_shared_ld(
+        self, batch: Batch, variant_set: int, correlations: Callable[[pd.DataFrame], np.ndarray], panel_size: int
+    ) -> Batch:
+        """The same for whole regions, whose `correlations` are worked out from their variants when a fit asks."""
+        grid, used = self.grid, self.used[variant_set]
+        sizes = np.where(self.usable, grid.spans(self.pairs, variant_set)[1], 0)
+        places = np.zeros((len(self.pairs), batch.lengths["snp"]), dtype=np.int64)
+        for row, own in enumerate(np.split(used, sizes.cumsum()[:-1])):
+            places[row, : own.sum()] = np.flatnonzero(own)
+
+        @functools.lru_cache(maxsize=1)
+        def matrix(exposure: int) -> torch.Tensor:
+            rows = grid.kept[ranges(*grid.spans(np.array([exposure]), variant_set))]
+            return torch.from_numpy(correlations(grid.variants.take(rows)))
+
+        owner = torch.from_numpy(self.pairs % len(grid.exposures))
+        return batch.with_shared_ld(SharedLD(matrix, owner, torch.from_numpy(places), panel_size))
 
     def background(self, random: pd.DataFrame, kind: str) -> Batch:
         found = [self.grid.background(pair, random, kind) for pair in self.pairs.tolist()]

@@ -8,6 +8,7 @@ from torchmr.plot._bayes import groups, paths, traces
 from torchmr.plot._ldsc import correlations
 from torchmr.plot._mixtures import bootstrap, clusters, direct_effects, valid_set
 from torchmr.plot._pair import forest, funnel, leave_one_out, scatter
+from torchmr.plot._region import manhattan, region, trait_against_trait
 from torchmr.plot._scan import heat_map, volcano
 from torchmr.plot._sensitivity import sensitivity
 
@@ -21,10 +22,13 @@ __all__ = [
     "groups",
     "heat_map",
     "leave_one_out",
+    "manhattan",
     "paths",
+    "region",
     "scatter",
     "sensitivity",
     "traces",
+    "trait_against_trait",
     "valid_set",
     "volcano",
 ]

@@ -15,7 +15,7 @@ from torchmr.plot.view import Source, rows_of
 LARGEST_Z = 10
 
 
-def _tests(result: Source, method: str | None, term: str | None, fdr: float) -> tuple[pd.DataFrame, str]:
+def tests(result: Source, method: str | None, term: str | None, fdr: float) -> tuple[pd.DataFrame, str]:
     table = rows_of(result)[0]
     if method is None and "problem" not in table:
         rows = table[table["method"] == table.groupby(["exposure", "outcome"])["method"].transform("first")]
@@ -49,7 +49,7 @@ def heat_map(
 
     By default it shows each pair's first row. A + or − marks a pair within the false discovery rate.
     """
-    rows, name = _tests(result, method, term, fdr)
+    rows, name = tests(result, method, term, fdr)
     totals = rows["exposure"].nunique(), rows["outcome"].nunique()
     for side in ("exposure", "outcome"):
         strongest = rows.groupby(side, sort=False)["neg_log10_p"].max().fillna(0).nlargest(most).index
@@ -86,7 +86,7 @@ def volcano(
     ax: Axes | None = None,
 ) -> Axes:
     """Each pair's estimate against its p-value. The `named` strongest discoveries are numbered and listed."""
-    rows, name = _tests(result, method, term, fdr)
+    rows, name = tests(result, method, term, fdr)
     rows = rows.dropna(subset="neg_log10_p")
     ax = style.axes(ax, f"{name}, {len(rows):,} pairs", "Estimate", "−log10 p", (6.4, 5.4))
     rest, found = rows[~rows["found"]], rows[rows["found"]]

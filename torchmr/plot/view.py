@@ -9,7 +9,7 @@ import pandas as pd
 
 from torchmr.data.batch import Batch
 from torchmr.data.block import usable
-from torchmr.data.declarations import Shows
+from torchmr.data.declarations import REGION, Shows
 from torchmr.data.pairs import Pairs
 from torchmr.data.result import Result, table_and_pairs
 from torchmr.io.folder import ResultsFolder
@@ -53,9 +53,27 @@ class View:
             place = own.get_indexer(_keys(table)[:1])[0]
             if place < 0:
                 raise ValueError("The table's pair is not in the data. Give the data that it was fitted to.")
-        frame = data[tuple(map(int, np.unravel_index(place, data.batch_shape)))].to_frame()
+        own_data = data[tuple(map(int, np.unravel_index(place, data.batch_shape)))]
+        frame = own_data.to_frame()
         used = np.logical_and.reduce([usable(frame[f"beta_{name}"], frame[f"se_{name}"]) for name in data.sources])
+        if (
+            isinstance(own_data, Pairs)
+            and "lead_r2" not in frame
+            and (ld := _matrix(data, own_data, place)) is not None
+        ):
+            z = np.where(used, (frame["beta_exposure"] / frame["se_exposure"]).abs(), -1)
+            frame["lead_r2"] = ld[z.argmax()] ** 2 if len(z) else z
         return cls(table, frame[used].reset_index(drop=True), variants, data.has("ld"), place, shown)
+
+    @classmethod
+    def of_region(cls, source: "Source", pair: Pair = None, data: Batch | None = None) -> "View":
+        """With all the variants of the region, where a folder holds instruments too."""
+        view = cls.of(source, pair, data)
+        if isinstance(source, ResultsFolder):
+            for place, name in enumerate(source.variant_sets):
+                if name.startswith(REGION):
+                    return cls.stored(source, view.table, place)
+        return view
 
     @classmethod
     def stored(cls, folder: ResultsFolder, table: pd.DataFrame, variant_set: int = 0) -> "View":
@@ -145,6 +163,17 @@ class View:
 
 
 Source = Result | Sequence[Result] | Mapping[str, Result] | pd.DataFrame | ResultsFolder | View
+
+
+def _matrix(data: Batch, pair: Pairs, place: int) -> np.ndarray | None:
+    """One pair's LD, among the variants of its table."""
+    if not (data.has("ld") or data.shared_ld):
+        return None
+    shared = data.sharing_ld().shared_ld
+    assert shared is not None
+    listed = pair.block(())["mask"].flatten().nonzero()[:, 0].cpu()
+    rows = listed if shared.places is None else shared.places[place].cpu()[listed]
+    return shared.matrix(int(shared.owner[place])).detach().cpu()[rows][:, rows].numpy()
 
 
 def _declares(shows: Shows, picture: Any) -> bool:

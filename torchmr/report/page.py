@@ -63,7 +63,7 @@ def write_report(
         "version": __version__,
         "count": count,
         "tested": tested,
-        "scan": scan.overview(table) if count > 1 else None,
+        "scan": scan.overview(table, folder) if count > 1 else None,
         "pairs": [pair.section(View.stored(folder, rows) if folder else View(rows), folder) for rows in own],
         "methods": pair.method_classes(table),
         "folder": folder and _provenance(folder, table),
@@ -108,6 +108,10 @@ def _provenance(folder: ResultsFolder, table: pd.DataFrame) -> dict[str, Any]:
     analysis, summary = folder.settings["analysis"], folder.summary
     preparation = folder.preparation
     settings = {key: preparation[key] for key in CHOSEN_BY if preparation.get(key) is not None}
+    if preparation.get("genes"):
+        settings |= {"genes": Path(preparation["genes"]).name, "window": preparation["window"]}
+    if preparation.get("exclude"):
+        settings["exclude"] = ", ".join(Path(each).name for each in preparation["exclude"])
     settings |= analysis["layout"] | {
         key: analysis[key] for key in ("follow_p", "follow_fdr", "seed") if analysis[key] is not None
     }

@@ -8,6 +8,9 @@ import pandas as pd
 
 from torchmr import plot
 from torchmr.data.result import leading
+from torchmr.data.summary import counted
+from torchmr.io.folder import ResultsFolder
+from torchmr.report import hits
 from torchmr.report.pair import shown_values
 from torchmr.report.pictures import picture
 
@@ -21,18 +24,22 @@ def strongest(table: pd.DataFrame, count: int) -> list[int]:
     return first.groupby("pair")[ranked_by].max().dropna().nlargest(count).index.tolist()
 
 
-def overview(table: pd.DataFrame) -> dict[str, Any]:
+def overview(table: pd.DataFrame, folder: ResultsFolder | None) -> dict[str, Any]:
     statuses = table.drop_duplicates(["pair", "method"]).groupby("method", sort=False)["status"].value_counts()
     drawn: list[tuple[Any, str]] = [
         (plot.heat_map, "Signed z-scores of each pair's first row. Grey pairs have no estimate."),
         (plot.volcano, "The same pairs' estimates and p-values."),
     ]
+    pictures = [picture(draw, table, caption) for draw, caption in drawn if _has_tests(table)]
+    if pictures and folder is not None and folder.preparation.get("genes"):
+        pictures.append(picture(plot.manhattan, folder, "All of the scan's pairs, at their genes' places."))
     rows = table if len(table) <= MOST_ROWS else table.loc[table["neg_log10_p"].fillna(-1).nlargest(MOST_ROWS).index]
     return {
-        "exposures": table["exposure"].nunique(),
-        "outcomes": table["outcome"].nunique(),
+        "exposures": counted(table["exposure"].nunique(), "exposure"),
+        "outcomes": counted(table["outcome"].nunique(), "outcome"),
         "statuses": [["method", "status", "pairs"], *statuses.map("{:,}".format).reset_index().to_numpy().tolist()],
-        "pictures": [picture(draw, table, caption) for draw, caption in drawn if _has_tests(table)],
+        "pictures": pictures,
+        "hits": hits.groups(table),
         "left_out": len(table) - len(rows),
         "columns": _columns(rows),
     }

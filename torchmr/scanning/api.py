@@ -20,6 +20,7 @@ from torchmr.data.table import Table
 from torchmr.data.traits import Traits
 from torchmr.engine.method import Method
 from torchmr.gwas.alleles import Policy
+from torchmr.gwas.choosing import WHERE
 from torchmr.gwas.settings import Settings
 from torchmr.inference.execution import choose_device
 from torchmr.io.folder import ResultsFolder
@@ -60,6 +61,9 @@ def scan(
     palindromes: Policy = defaults.PALINDROMES,
     select: Studies | None = None,
     region: str | None = None,
+    genes: File | None = None,
+    window: float | None = None,
+    exclude: File | Sequence[File] = (),
     proxy_r2: float | None = None,
     columns: Mapping[str, str | None] | None = None,
     options: Mapping[str, Mapping[str, Any]] | None = None,
@@ -95,7 +99,7 @@ def scan(
     ld
         The reference panel, as for `clump`, which also explains `p`, `r2`, `kb` and `missing`. Without one, the
         exposures' files must hold instruments that are already chosen.
-    select, region, proxy_r2
+    select, region, genes, window, exclude, proxy_r2
         As for `prepare`, for every exposure. A manifest can give each its own `select` and `region`.
     options
         As for `prepare`, by a study's name, or under "exposure" or "outcome" for all of that side.
@@ -130,7 +134,7 @@ def scan(
     related = {"proportion": proportion, "traits": traits, "stages": stages, "noise_corr": noise_corr, "rho": rho}
     related["p_selection"] = p_selection
     choices: dict[str, Any] = {"p": p, "r2": r2, "kb": kb, "missing": missing, "palindromes": palindromes}
-    choices["proxy_r2"] = proxy_r2
+    choices |= {"proxy_r2": proxy_r2, "genes": genes, "window": window, "exclude": exclude or ()}
     second = as_methods(follow_up)
     limits = (*_limits(bool(second), follow_p, follow_fdr), seed_number(seed))
     planner: FilePlanner | TablePlanner
@@ -147,7 +151,7 @@ def scan(
             Analysis(described(first), described(second), *limits, relations, source, correct_selection), *sides
         )
     else:
-        usual = (None, defaults.R2, defaults.KB, defaults.MISSING, defaults.PALINDROMES, None)
+        usual = (None, defaults.R2, defaults.KB, defaults.MISSING, defaults.PALINDROMES, None, None, None, ())
         for_files = (exposures, outcomes, manifest, ld, select, region)
         if tuple(choices.values()) != usual or isinstance(background, int) or any(v is not None for v in for_files):
             raise ValueError("An instrument table is fitted as it is, without GWAS files, a panel or their options.")
@@ -252,10 +256,8 @@ def _file_settings(
     if not any(each.background for each in needs):
         choices = choices | {"background": 0}
     settings = Settings.make(needs, panel is not None, joint=kind is Traits, grouped=kind is GroupedPairs, **choices)
-    if any(each.region for each in needs) and not any(study.region for study in sides[0]):
-        raise ValueError(
-            "A method needs a whole region. Give --region CHR:FROM-TO, or a manifest with a column region."
-        )
+    if any(each.region for each in needs) and not (settings.genes or any(study.region for study in sides[0])):
+        raise ValueError(f"A method needs a whole region. {WHERE}")
     together = sides[0] if kind is Traits else sides[1] if kind is GroupedPairs else []
     if together and not any(each.trait is None and has_traits(Path(each.file), each.columns) for each in together):
         _check_names(kind, relations, *([study.name for study in side] for side in sides))

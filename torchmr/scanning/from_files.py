@@ -17,7 +17,9 @@ from torchmr.data.status import Status
 from torchmr.gwas.choosing import choose
 from torchmr.gwas.context import Context
 from torchmr.gwas.looking_up import Finder
+from torchmr.gwas.reference import signed_ld
 from torchmr.gwas.settings import Settings
+from torchmr.gwas.variants import completed
 from torchmr.io.checksums import checksum
 from torchmr.io.folder import DiskShelf, parents_of, without_folders
 from torchmr.io.grid import EXPOSURES, OUTCOMES, Grid, GridPlan
@@ -95,7 +97,11 @@ class FileSource(Source):
     def _panel_records(self) -> list[dict[str, Any]]:
         selecting = {study["file"] for study in self.settings.select}
         files = [Path(file) for file in self.store.settings["fixed_files"] if file not in selecting]
-        return [{"role": "panel", "name": file.name, "file": str(file), "sha256": checksum(file)} for file in files]
+        roles = dict.fromkeys(self.settings.exclude, "exclusions") | {self.settings.genes: "genes"}
+        return [
+            {"role": roles.get(str(file), "panel"), "name": file.name, "file": str(file), "sha256": checksum(file)}
+            for file in files
+        ]
 
     def _looked_up(self, piece: str) -> Piece:
         contents = self.plan.look_ups[piece]
@@ -172,7 +178,12 @@ class FileSource(Source):
 
     def rows(self, pairs: np.ndarray) -> np.ndarray:
         sizes = (self.grid.spans(pairs, place)[1] for place in range(len(self.settings.sets)))
-        return np.sum([own**2 if each["ld"] else own for own, each in zip(sizes, self.settings.sets, strict=True)], 0)
+        stored = (each["ld"] and not each["region"] for each in self.settings.sets)
+        return np.sum([own**2 if matrix else own for own, matrix in zip(sizes, stored, strict=True)], 0)
+
+    def _correlations(self, variants: pd.DataFrame) -> np.ndarray:
+        assert self.context.panel is not None
+        return signed_ld(completed(variants, "", ()), self.context.panel, self.settings.palindromes, "drop")[0]
 
     def inputs(self, pairs: np.ndarray, described: pd.DataFrame, needs: Sequence[Needs]) -> Inputs:
         labels = pair_labels(described.assign(exposure="exposure") if self.settings.joint else described)
@@ -182,9 +193,11 @@ class FileSource(Source):
         for place, name in wanted_sets(self.plan.sets, needs).items():
             inputs.sets[name] = batches.variants(place)
             inputs.sets[name].selection = selection_of(self.analysis.source, place)
-            if self.settings.sets[place]["ld"]:
-                assert self.context.panel is not None
-                inputs.linked[name] = batches.with_ld(inputs.sets[name], place, self.context.panel.people)
+            own, panel = self.settings.sets[place], self.context.panel
+            if own["ld"] and panel is not None and own["region"]:
+                inputs.linked[name] = batches.with_shared_ld(inputs.sets[name], place, self._correlations, panel.people)
+            elif own["ld"] and panel is not None:
+                inputs.linked[name] = batches.with_ld(inputs.sets[name], place, panel.people)
         for kind in {each.background for each in needs} & set(self.settings.backgrounds):
             assert kind is not None and self.context.random is not None  # noqa: PT018
             inputs.backgrounds[kind] = batches.background(self.context.random, kind)

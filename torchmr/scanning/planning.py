@@ -16,6 +16,7 @@ from torchmr.gwas.panel import Panel
 from torchmr.gwas.reading import Record, new_record, recording
 from torchmr.io.checksums import file_state
 from torchmr.io.folder import DiskShelf
+from torchmr.io.genes import read_genes
 from torchmr.io.grid import EXPOSURES, OUTCOMES, GridPlan
 from torchmr.io.gwas import source
 from torchmr.io.gwas.read import has_traits
@@ -54,7 +55,8 @@ class FilePlanner:
 
     def fixed_files(self) -> list[str]:
         panel = Panel.paths_of(self.given["panel"]) if self.given["panel"] else []
-        return [*map(str, panel), *_files([Study(**study) for study in self.given["select"]])]
+        lists = [each for each in (self.given["genes"], *self.given["exclude"]) if each and os.path.isabs(each)]
+        return [*map(str, panel), *lists, *_files([Study(**study) for study in self.given["select"]])]
 
     def files(self) -> list[str]:
         own = (file for units in self.units.values() for unit in units for file in _files(unit))
@@ -99,6 +101,8 @@ class FilePlanner:
     def plan(self, identity: str, earlier: list[Run], overwrite: bool) -> dict[str, Any]:
         if self.given["panel"]:  # a fault in it is no study's
             Panel.open(self.given["panel"])
+        if self.given["genes"]:
+            read_genes(self.given["genes"], every_name=True)
         size, tokens, units = self.size(), dict[str, list[str]](), dict[str, Unit]()
         usable = [Usable(run, set()) for run in earlier]
         for side, own in self.units.items():

@@ -5,6 +5,7 @@ Data set i is the same whatever the number of data sets asked for.
 
 from collections.abc import Callable
 
+from torchmr.simulate._cis import cis
 from torchmr.simulate._files import files
 from torchmr.simulate._flowmr import flowmr
 from torchmr.simulate._int2mr import int2mr
@@ -14,4 +15,4 @@ from torchmr.simulate.base import Simulation
 
 DESIGNS: dict[str, Callable[..., Simulation]] = {"pcmr": pcmr, "int2mr": int2mr, "flowmr": flowmr, "lova": lova}
 
-__all__ = ["DESIGNS", "Simulation", "cohort", "files", "flowmr", "int2mr", "lova", "pcmr"]
+__all__ = ["DESIGNS", "Simulation", "cis", "cohort", "files", "flowmr", "int2mr", "lova", "pcmr"]

@@ -9,6 +9,7 @@ import pandas as pd
 
 from torchmr.data.options import between, seed_number, whole_number
 from torchmr.io.export import check_destination, write_table
+from torchmr.io.gwas.values import p_of_z
 
 PER_LOCUS, PEOPLE, SAMPLE_SIZE = 5, 500, 100_000
 ALLELES = np.array([list(pair) for pair in ("AG", "CT", "AC", "GT", "AG", "CT", "AT")])
@@ -37,7 +38,6 @@ def files(
     share a locus while there are enough. Every file has its own choice of effect alleles.
     """
     from bed_reader import to_bed
-    from scipy.special import log_ndtr
 
     size = PER_LOCUS * whole_number("loci", loci, whole_number("hits", hits, 1, 10**6), 10**6)
     folder, generator = Path(folder), np.random.default_rng(seed_number(seed))
@@ -79,7 +79,7 @@ def files(
         turned = generator.random(size) < 0.5
         columns = {"effect_allele": np.where(turned, *alleles.T[::-1]), "other_allele": np.where(turned, *alleles.T)}
         columns |= {"beta": z * se * (1 - 2 * turned), "se": se, "eaf": np.where(turned, 1 - frequency, frequency)}
-        columns |= {"neg_log10_p": -(log_ndtr(-abs(z)) + np.log(2)) / np.log(10), "n": np.full(size, SAMPLE_SIZE)}
+        columns |= {"neg_log10_p": p_of_z(z), "n": np.full(size, SAMPLE_SIZE)}
         write_table(pd.DataFrame(variants | columns), path)
 
     free = np.arange(0)

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from torchmr.analysis.enrichment.genes import File, nearest_genes, read_gene_sets, read_genes
+from torchmr.analysis.enrichment.genes import File, nearest_genes, read_gene_sets
 from torchmr.analysis.enrichment.gprofiler import ADDRESS, GProfiler
 from torchmr.analysis.multiplicity import adjusted
 from torchmr.data.options import between, whole_number
 from torchmr.data.result import Result
+from torchmr.io.genes import read_genes
 from torchmr.io.gwas.values import chromosomes
 from torchmr.io.tables import as_table
 

@@ -1,75 +1,16 @@
-"""Gene annotations and gene sets from files, and each variant's gene."""
+"""Gene sets from files, and each variant's gene."""
 
 import itertools
 import os
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from torchmr.data.table import Table, TableError
+from torchmr.data.table import TableError
 from torchmr.io import table_file
-from torchmr.io.gwas.values import chromosomes
-from torchmr.io.tables import as_table
 
 File = str | os.PathLike[str]
-SPELLINGS = {
-    "gene": ("gene_name", "symbol", "gene_symbol", "hgnc_symbol", "gene", "name", "gene_id", "gene_stable_id"),
-    "chrom": ("chrom", "chr", "chromosome", "chromosome_name", "chromosome/scaffold_name", "seqnames"),
-    "start": ("start", "gene_start", "gene_start_(bp)", "start_position"),
-    "end": ("end", "stop", "gene_end", "gene_end_(bp)", "end_position"),
-}
-
-
-def read_genes(source: File | pd.DataFrame) -> pd.DataFrame:
-    """`gene, chrom, start, end`, counted from 1, from GTF, GFF3, BED or a table with a header."""
-    path = Path("" if isinstance(source, pd.DataFrame) else source).expanduser()
-    kind = Path(path.name.lower().removesuffix(".gz")).suffix
-    table = (
-        _headless(path, kind)
-        if kind in (".gtf", ".gff", ".gff3", ".bed")
-        else as_table(source, sum(SPELLINGS.values(), ()))
-    )
-    found = table.spelled(SPELLINGS)
-    texts: dict[str, Any] = {role: table.texts(found[role]) for role in ("gene", "chrom")}
-    genes = pd.DataFrame(texts | {role: table.numbers(found[role], whole=True) for role in ("start", "end")})
-    if (backwards := genes["end"] < genes["start"]).any():
-        raise table.error(found["end"], int(backwards.argmax()), "is before the gene's start.")
-    genes = genes.assign(chrom=chromosomes(genes["chrom"]))[~table.commented()].dropna().drop_duplicates()
-    if genes.empty:
-        raise TableError(f"{table.source} has no genes with a name and a position.")
-    return genes.reset_index(drop=True)
-
-
-def _headless(path: Path, kind: str) -> Table:
-    with table_file.explained(path):
-        text = (
-            line for line in table_file.lines(path) if line.strip() and not line.startswith(("#", "track ", "browser "))
-        )
-        if kind == ".bed":
-            rows = [line.split()[:4] for line in text]
-        else:
-            rows = [line.rstrip("\n").split("\t") for line in text if "\tgene\t" in line]
-    if not rows or any(len(row) < (4 if kind == ".bed" else 9) for row in rows):
-        needs = (
-            "a chromosome, start, end and name in every row"
-            if kind == ".bed"
-            else "rows of the type gene, with nine tab-separated cells"
-        )
-        raise TableError(f"{path} needs {needs}.")
-    places = (
-        {"chrom": 0, "start": 1, "end": 2, "gene": 3}
-        if kind == ".bed"
-        else {"chrom": 0, "start": 3, "end": 4, "gene": 8}
-    )
-    frame = pd.DataFrame({name: [row[place] for row in rows] for name, place in places.items()})
-    table = Table(frame, str(path), lambda row: f"gene {row + 1}")
-    if kind == ".bed":  # which counts its starts from 0
-        frame["start"] = table.numbers("start", whole=True) + 1
-    else:
-        frame["gene"] = frame["gene"].str.extract(r'(?:^|;)\s*(?:gene_name|Name|gene)[ =]"?([^";]+)')[0]
-    return table
 
 
 def read_gene_sets(source: File) -> dict[str, tuple[str, set[str]]]:
