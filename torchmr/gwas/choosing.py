@@ -98,6 +98,8 @@ class _Chooser:
         table = extras.pop("variants").reindex(columns=[*COLUMNS, "dropped", "unsigned", "other_ids", *RECORDED])
         table = table.astype({"unsigned": "string", "other_ids": "string"})
         table = table.reset_index(drop=True).assign(group=np.repeat(np.arange(len(sizes)), sizes))
+        if any(each["region"] for each in self.settings.sets):
+            table = completed(table, "", ())
         self._add_ld_scores(table)
         self._describe_regions(table)
         whole = np.array([each["region"] for each in self.settings.sets])[table["group"] % len(self.settings.sets)]
@@ -240,7 +242,7 @@ class _Chooser:
                 and len(table)
                 and (not own_rows or (each is None and first.study.reading not in self.inverted))
             ):
-                self.inverted[first.study.reading] = panel.check_frequencies(table)
+                self.inverted[first.study.reading] = panel.check_frequencies(table := completed(table, "", ()))
             if each is None and own_rows and self.inverted.get(first.study.reading):
                 table.attrs["eaf_inverted"] = True
             table = _trusted(table)
@@ -262,7 +264,9 @@ class _Chooser:
         if member.study.region is None:
             raise ValueError(f"A method needs a whole region, and {member.name or 'the exposure'} has none. {WHERE}")
         rows = allowed(member, self.context).candidates if member.candidates is None else member.candidates
-        return completed(rows.sort_values("pos", kind="stable"), "", ())
+        if not rows["pos"].is_monotonic_increasing:
+            rows = rows.sort_values("pos", kind="stable")
+        return rows.assign(dropped=rows.get("dropped"))  # the piece completes all of its regions at once
 
     def _proxies(self, tables: list[pd.DataFrame]) -> pd.DataFrame | None:
         """For the instruments. A region has all of its variants, and needs none."""

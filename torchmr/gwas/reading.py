@@ -1,6 +1,7 @@
 """Reading the pipeline's studies: each file once, split into its traits, with a record of what was found."""
 
 import errno
+import itertools
 import os
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
@@ -91,9 +92,12 @@ class Reader:
         if study.trait is None and len(traits) > 1:
             record["traits"] = len(traits)
         members, plain = [], gwas.drop(columns="trait") if "trait" in gwas else gwas
-        for trait in traits if study.trait is None and traits else [study.trait]:
-            own = plain.take(found["rows"].get(trait, [])) if len(traits) > 1 else plain
-            own = own.reset_index(drop=True)
+        wanted = traits if study.trait is None and traits else [study.trait]
+        rows = [found["rows"].get(trait, np.arange(0)) for trait in wanted]
+        if len(traits) > 1:  # in one step, since each would copy the table's text
+            plain = plain.take(np.concatenate(rows))
+        for trait, size, end in zip(wanted, map(len, rows), itertools.accumulate(map(len, rows)), strict=True):
+            own = (plain.iloc[end - size : end] if len(traits) > 1 else plain).reset_index(drop=True)
             name = (trait if study.trait is None and len(traits) > 1 else study.name or trait) or ""
             own.attrs = {"source": name or study.file}
             members.append(Member(name, own, study, scale, [found["sha256"], trait, found["columns"].get("beta")]))

@@ -52,6 +52,18 @@ def ld_matrix(
     return labelled
 
 
+def scaled_genotypes(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each variant's mean, and its counts centred and of length 1, or 0 if they do not vary. A missing call is 0."""
+    missing, centred = counts < 0, counts.clip(min=0).astype(float, order="C")
+    with np.errstate(invalid="ignore"):
+        means = centred.sum(1) / (counts.shape[1] - np.count_nonzero(missing, axis=1))
+    centred -= means[:, None]
+    centred[missing] = 0
+    sizes = np.sqrt(np.einsum("ij,ij->i", centred, centred))
+    centred /= np.where(sizes > 0, sizes, 1)[:, None]
+    return means, centred
+
+
 def signed_ld(
     table: pd.DataFrame, panel: Panel, palindromes: Policy, missing: str
 ) -> tuple[np.ndarray, list[str | None]]:
@@ -59,20 +71,17 @@ def signed_ld(
     if len(table) > MOST_LINKED:
         raise ValueError(f"An LD matrix takes up to {MOST_LINKED:,} variants, not {len(table):,}.")
     rows = panel.locate(table)
-    genotypes = panel.genotypes(rows.clip(min=0))
+    scaled = scaled_genotypes(panel.genotypes(rows.clip(min=0)))[1]
     ours = Records.of(table).without_frequency(panel.check_frequencies(table, rows))
     matches = match(ours, panel.records(rows.clip(min=0)), palindromes)
     found = [matches.kinds[code] for code in matches.codes]
-    values = np.ma.masked_less(genotypes, 0).astype(float)
-    centred = (values - values.mean(1, keepdims=True)).filled(0)
-    sizes = np.linalg.norm(centred, axis=1)
     reasons: list[str | None] = []
-    for row, each, size in zip(rows, found, sizes, strict=True):
+    for row, each, varies in zip(rows, found, np.count_nonzero(scaled, axis=1), strict=True):
         if row < 0:
             reasons.append(NOT_IN_PANEL)
         else:
-            reasons.append(each.reason or (None if size else NOT_VARYING))
-    scaled = centred * (matches.sign / np.where(sizes > 0, sizes, 1))[:, None]
+            reasons.append(each.reason or (None if varies else NOT_VARYING))
+    scaled *= matches.sign[:, None]
     matrix = scaled @ scaled.T * (panel.chrom[rows, None] == panel.chrom[rows])
     if missing == "distance":  # which has left these far from all the others
         alone = (rows < 0) | (panel.planes(rows)[1] < LEAST_COPIES)

@@ -1,12 +1,17 @@
 """What the panel says of whole regions. Their LD matrices are too large to store, and are made when a fit asks."""
 
+import itertools
+from operator import itemgetter
+
 import numpy as np
 import pandas as pd
 
 from torchmr.gwas.alleles import Policy, Records, match
 from torchmr.gwas.lookup import IndexedGwas
 from torchmr.gwas.panel import Panel
-from torchmr.gwas.reference import NOT_IN_PANEL, NOT_VARYING
+from torchmr.gwas.reference import NOT_IN_PANEL, NOT_VARYING, scaled_genotypes
+
+TOGETHER = 5_000_000  # genotypes
 
 
 def from_panel(variants: pd.DataFrame, panel: Panel, palindromes: Policy) -> pd.DataFrame:
@@ -15,15 +20,17 @@ def from_panel(variants: pd.DataFrame, panel: Panel, palindromes: Policy) -> pd.
     rows = panel.locate_traits(indexed)[0]
     frequency, r2 = np.full((2, len(variants)), np.nan)
     present = np.flatnonzero(rows >= 0)
-    for own in np.split(present, np.flatnonzero(np.diff(indexed.group[present])) + 1) if len(present) else ():
-        counts = panel.genotypes(rows[own]).astype(np.float32)
-        with np.errstate(all="ignore"):
-            called = counts >= 0
-            means = (counts * called).sum(1) / called.sum(1)
-            centred = (counts - means[:, None].astype(np.float32)) * called
-            squares = np.einsum("ij,ij->i", centred, centred)
-            lead = np.where(squares > 0, z[own], -1).argmax()
-            frequency[own], r2[own] = means / 2, (centred @ centred[lead]) ** 2 / (squares * squares[lead])
+    runs = np.split(present, np.flatnonzero(np.diff(indexed.group[present])) + 1) if len(present) else []
+    ends = np.cumsum([len(own) for own in runs], dtype=np.int64) * panel.people // TOGETHER
+    for _, together in itertools.groupby(zip(ends, runs, strict=True), key=itemgetter(0)):
+        regions = [own for _, own in together]
+        read = np.unique(rows[np.concatenate(regions)])  # neighbouring genes share most of their variants
+        means, scaled = scaled_genotypes(panel.genotypes(read))
+        varies = np.einsum("ij,ij->i", scaled, scaled) > 0
+        for own in regions:
+            at = np.searchsorted(read, rows[own])
+            lead = at[np.where(varies[at], z[own], -1).argmax()]
+            frequency[own], r2[own] = means[at] / 2, np.where(varies[at], (scaled[at] @ scaled[lead]) ** 2, np.nan)
     distinct, places = np.unique(rows.clip(min=0), return_inverse=True)
     known = np.full(len(distinct), np.nan)
     known[places[present]] = frequency[present]

@@ -79,35 +79,31 @@ class GridBatches:
         labels |= pair_scales(by_study, self.outcomes)
         return build(self.kind, self.relations, VariantRows(per_pair, numbers, labels, shared_scales(by_study)))
 
-    def with_ld(self, batch: Batch, variant_set: int, panel_size: int) -> Batch:
-        """A copy of one of the `variants` batches with its LD."""
-        width, start = batch.lengths["snp"], 0
-        matrices = np.zeros((len(self.pairs), width, width))
-        for place in np.flatnonzero(self.usable):
-            whole = self.grid.ld(int(self.pairs[place]) % len(self.grid.exposures), variant_set)
-            assert whole is not None
-            used = np.flatnonzero(self.used[variant_set][start : start + len(whole)])
-            matrices[place, : len(used), : len(used)], start = whole[np.ix_(used, used)], start + len(whole)
+    def with_ld(self, batch: Batch, variant_set: int, ld: Callable[[int], np.ndarray], panel_size: int) -> Batch:
+        """A copy of one of the `variants` batches with its LD. `ld` gives an exposure's, for all its kept variants."""
+        width, used = batch.lengths["snp"], self._places(variant_set)
+        matrices, exposures = np.zeros((len(self.pairs), width, width)), self.pairs % len(self.grid.exposures)
+        for exposure in np.unique(exposures[self.usable]).tolist():
+            whole = ld(exposure)
+            for place in np.flatnonzero(self.usable & (exposures == exposure)):
+                own = used[place]
+                matrices[place, : len(own), : len(own)] = whole[np.ix_(own, own)]
         people = torch.tensor(float(panel_size), dtype=torch.float64, device="cpu")
         return batch.with_column("ld", torch.from_numpy(matrices)).with_column("panel_size", people)
 
-    def with_shared_ld(
-        self, batch: Batch, variant_set: int, correlations: Callable[[pd.DataFrame], np.ndarray], panel_size: int
-    ) -> Batch:
-        """The same for whole regions, whose `correlations` are worked out from their variants when a fit asks."""
-        grid, used = self.grid, self.used[variant_set]
-        sizes = np.where(self.usable, grid.spans(self.pairs, variant_set)[1], 0)
+    def with_shared_ld(self, batch: Batch, variant_set: int, ld: Callable[[int], np.ndarray], panel_size: int) -> Batch:
+        """The same, but each matrix is made only when a fit asks for it."""
         places = np.zeros((len(self.pairs), batch.lengths["snp"]), dtype=np.int64)
-        for row, own in enumerate(np.split(used, sizes.cumsum()[:-1])):
-            places[row, : own.sum()] = np.flatnonzero(own)
-
-        @functools.lru_cache(maxsize=1)
-        def matrix(exposure: int) -> torch.Tensor:
-            rows = grid.kept[ranges(*grid.spans(np.array([exposure]), variant_set))]
-            return torch.from_numpy(correlations(grid.variants.take(rows)))
-
-        owner = torch.from_numpy(self.pairs % len(grid.exposures))
+        for row, own in enumerate(self._places(variant_set)):
+            places[row, : len(own)] = own
+        matrix = functools.lru_cache(maxsize=1)(lambda exposure: torch.from_numpy(ld(exposure)))
+        owner = torch.from_numpy(self.pairs % len(self.grid.exposures))
         return batch.with_shared_ld(SharedLD(matrix, owner, torch.from_numpy(places), panel_size))
+
+    def _places(self, variant_set: int) -> list[np.ndarray]:
+        """For each pair, the places of the variants that it uses among its exposure's kept ones."""
+        sizes = np.where(self.usable, self.grid.spans(self.pairs, variant_set)[1], 0)
+        return [np.flatnonzero(own) for own in np.split(self.used[variant_set], sizes.cumsum()[:-1])]
 
     def background(self, random: pd.DataFrame, kind: str) -> Batch:
         found = [self.grid.background(pair, random, kind) for pair in self.pairs.tolist()]

@@ -1,5 +1,6 @@
 """Which GWAS files the pipeline reads, from paths, globs, mappings or a manifest."""
 
+import functools
 import glob
 import logging
 import os
@@ -91,6 +92,7 @@ class Study:
         return replace(self, **lacking, columns={**options.get("columns", {}), **self.columns})
 
 
+@functools.lru_cache(maxsize=1 << 16)
 def parse_region(region: str | None) -> tuple[str, int, int] | None:
     if region is None:
         return None

@@ -22,7 +22,7 @@ from torchmr.gwas.settings import Settings
 from torchmr.gwas.variants import completed
 from torchmr.io.checksums import checksum
 from torchmr.io.folder import DiskShelf, parents_of, without_folders
-from torchmr.io.grid import EXPOSURES, OUTCOMES, Grid, GridPlan
+from torchmr.io.grid import EXPOSURES, OUTCOMES, Grid, GridPlan, ranges
 from torchmr.io.grid_batches import GridBatches
 from torchmr.io.pieces import Piece
 from torchmr.io.prepared import selection_of
@@ -32,6 +32,8 @@ from torchmr.scanning.planning import check_pairs
 from torchmr.scanning.runs import Run
 from torchmr.scanning.source import Source, pair_labels, wanted_sets
 from torchmr.scanning.store import Store
+
+REGION_COST = 4  # a batch of regions is as quick at a fraction of the usual size
 
 
 class FileSource(Source):
@@ -177,13 +179,24 @@ class FileSource(Source):
         return functools.cache(lambda text: without_folders(text, parents))
 
     def rows(self, pairs: np.ndarray) -> np.ndarray:
-        sizes = (self.grid.spans(pairs, place)[1] for place in range(len(self.settings.sets)))
-        stored = (each["ld"] and not each["region"] for each in self.settings.sets)
-        return np.sum([own**2 if matrix else own for own, matrix in zip(sizes, stored, strict=True)], 0)
+        total = np.zeros(len(pairs), dtype=np.int64)
+        for place, each in enumerate(self.settings.sets):
+            sizes, dense = self.grid.spans(pairs, place)[1], each["ld"] and not self._shares_ld(each["name"])
+            total += sizes**2 if dense else REGION_COST * sizes if each["region"] else sizes
+        return total
 
-    def _correlations(self, variants: pd.DataFrame) -> np.ndarray:
-        assert self.context.panel is not None
-        return signed_ld(completed(variants, "", ()), self.context.panel, self.settings.palindromes, "drop")[0]
+    def _shares_ld(self, variant_set: str) -> bool:
+        needs = [model.needs for models in self.analysis.tiers.values() for model in models.values()]
+        return all(each.ld == "shared" for each in needs if each.variant_set == variant_set)
+
+    def _ld(self, variant_set: int, exposure: int) -> np.ndarray:
+        """A region's would be too large to store, and is made from the panel."""
+        grid, panel = self.grid, self.context.panel
+        if (stored := grid.ld(exposure, variant_set)) is not None:
+            return stored
+        assert panel is not None
+        variants = grid.variants.take(grid.kept[ranges(*grid.spans(np.array([exposure]), variant_set))])
+        return signed_ld(completed(variants, "", ()), panel, self.settings.palindromes, "drop")[0]
 
     def inputs(self, pairs: np.ndarray, described: pd.DataFrame, needs: Sequence[Needs]) -> Inputs:
         labels = pair_labels(described.assign(exposure="exposure") if self.settings.joint else described)
@@ -193,11 +206,11 @@ class FileSource(Source):
         for place, name in wanted_sets(self.plan.sets, needs).items():
             inputs.sets[name] = batches.variants(place)
             inputs.sets[name].selection = selection_of(self.analysis.source, place)
-            own, panel = self.settings.sets[place], self.context.panel
-            if own["ld"] and panel is not None and own["region"]:
-                inputs.linked[name] = batches.with_shared_ld(inputs.sets[name], place, self._correlations, panel.people)
-            elif own["ld"] and panel is not None:
-                inputs.linked[name] = batches.with_ld(inputs.sets[name], place, panel.people)
+            if self.settings.sets[place]["ld"]:
+                assert self.context.panel is not None
+                link = batches.with_shared_ld if self._shares_ld(name) else batches.with_ld
+                ld = functools.partial(self._ld, place)
+                inputs.linked[name] = link(inputs.sets[name], place, ld, self.context.panel.people)
         for kind in {each.background for each in needs} & set(self.settings.backgrounds):
             assert kind is not None and self.context.random is not None  # noqa: PT018
             inputs.backgrounds[kind] = batches.background(self.context.random, kind)

@@ -9,6 +9,7 @@ import pandas as pd
 
 from torchmr.data.options import between, seed_number, whole_number
 from torchmr.gwas.panel import Panel
+from torchmr.gwas.reference import scaled_genotypes
 from torchmr.io.export import check_destination, write_table
 from torchmr.io.gwas.values import p_of_z
 
@@ -60,9 +61,8 @@ def cis(
     z, frequency, truth = np.empty((1 + outcomes, genes, variants)), np.empty((genes, variants)), []
     causal = np.empty(genes, dtype=np.int64)
     for gene, own in enumerate(rows):
-        counts = np.ma.masked_less(reference.genotypes(own), 0)
-        frequency[gene], centred = counts.mean(1) / 2, (counts - counts.mean(1, keepdims=True)).filled(0)
-        scaled = centred / np.linalg.norm(centred, axis=1, keepdims=True).clip(min=1e-9)
+        means, scaled = scaled_genotypes(reference.genotypes(own))
+        frequency[gene] = means / 2
         common = np.abs(frequency[gene] - 0.5) < 0.5 - LEAST_FREQUENCY
         causal[gene] = np.argmax(
             common + generator.random(variants) * (abs(np.arange(variants) / variants - 0.5) < 0.2)

@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from torchmr.data.options import between, one_of
@@ -150,5 +151,7 @@ def narrowed(part: pd.DataFrame, window: tuple[str, int, int] | None) -> pd.Data
     if window is not None:
         if len(part) and part["pos"].isna().all():
             raise ValueError("A region needs positions, and the file has none.")
-        part = part[((part["chrom"] == window[0]) & part["pos"].between(*window[1:])).fillna(False)]
+        pos = part["pos"].to_numpy(float, na_value=np.nan)
+        inside = (pos >= window[1]) & (pos <= window[2]) & part["chrom"].eq(window[0]).to_numpy(bool, na_value=False)
+        part = part if inside.all() else part[inside]
     return part
