@@ -317,3 +317,9 @@ def test_a_chromosome_is_the_same_however_its_number_is_written(tmp_path, writte
     path = tmp_path / "gwas.tsv"
     path.write_text(f"snp\tchr\tpos\tea\toa\tb\tse\tp\nrs1\t{written}\t5\tA\tG\t1\t1\t0.32\n", encoding="utf-8")
     assert mr.read_gwas(path)["chrom"].tolist() == ["1"]
+
+
+def test_a_chain_that_leads_away_from_the_panel_is_refused(exposure, tmp_path):
+    chain = other_build(exposure, tmp_path)[1]["chain"]
+    with pytest.raises(ValueError, match="must lead from the study's genome build"):
+        mr.prepare({"exposure": EXPOSURE, "outcome": OUTCOME}, PANEL, options={"exposure": {"chain": chain}})

@@ -175,3 +175,10 @@ def test_the_regional_plot_marks_ld_with_the_lead():
         marks["r² 0.5 to 0.8"].get_xdata(), table.pos[(ld["rs8138930"] ** 2).between(0.5, 0.8).to_numpy()].values / 1e6
     )
     assert "rs8138930" in marks
+
+
+@pytest.mark.parametrize("method", ["smr", "pcivw", "coloc_susie"])
+def test_an_outcome_with_many_reversed_signs_is_not_ok(method):
+    table, _ = region("sim_causal")
+    signs = np.where(np.random.default_rng(0).random(len(table)) < 0.3, -1, 1)
+    assert mr.fit(pairs("sim_causal", beta_outcome=table.beta_outcome * signs), method).status[0] == "ld_mismatch"

@@ -3,6 +3,7 @@
 import pandas as pd
 import pytest
 from helpers import close
+from scipy import stats
 
 import torchmr as mr
 from torchmr.cli import main
@@ -129,3 +130,58 @@ def test_what_can_be_excluded(tmp_path):
         assert Excluded(exclusions(given)).covers(variants).nonzero()[0].tolist() == wanted
     with pytest.raises(ValueError, match="Cannot exclude"):
         exclusions("APOE")
+
+
+@pytest.mark.parametrize("lacking", ["exposure", "outcome"])
+def test_a_region_without_a_traits_lead_has_no_verdict(made, tmp_path, lacking):
+    """Each study lacks the variant at which the other's signal is."""
+    qtl = pd.read_csv(made.exposure, sep="\t").query("gene_id == 'GENE1'").drop(columns="gene_id")
+    tables = {"exposure": qtl, "outcome": pd.read_csv(made.outcomes[0], sep="\t")}
+    other, variant = tables["outcome" if lacking == "exposure" else "exposure"], qtl.snp[5]
+    other.loc[other.snp == variant, ["beta", "neg_log10_p"]] = 37 * other.se[5], 298.94
+    tables[lacking] = tables[lacking][tables[lacking].snp != variant]
+    files = [
+        saved(table, tmp_path / f"{name}.tsv") for name, table in zip(("GENE1", "y"), tables.values(), strict=True)
+    ]
+    methods = ["coloc", "coloc_susie"]
+    prepared = mr.prepare(
+        dict(zip(SCALES, files, strict=True)), made.panel, region="1:1-90000000", methods=methods, options=SCALES
+    )
+    for table in (scan(made, tmp_path / "out", files[0], files[1:], methods=methods), mr.fit(prepared, methods)):
+        assert table[["status", "verdict"]].to_numpy().tolist() == [["lead_missing", "undecided"]] * 2
+
+
+def test_a_variant_under_two_ids_counts_once(made, results, tmp_path):
+    qtl = pd.read_csv(made.exposure, sep="\t").query("gene_id == 'GENE1'")
+    qtl = pd.concat([qtl.nlargest(1, "neg_log10_p").assign(snp="rs999999"), qtl])
+    table = scan(made, tmp_path / "out", saved(qtl, tmp_path / "GENE1.tsv"), follow_up=["coloc", "smr"])
+    columns = ["estimate", "pp_h4", "heidi_pvalue", "n_snps"]
+    close(table[columns][:3].to_numpy(), results.results("GENE1", "disease_1")[columns].to_numpy())
+
+
+@pytest.mark.parametrize("why", ["excluded by its rsID", "palindromic"])
+def test_the_next_best_variant_takes_a_leads_place(made, tmp_path, why):
+    qtl = pd.read_csv(made.exposure, sep="\t").query("gene_id == 'GENE1'").drop(columns="gene_id")
+    lead, second = qtl.neg_log10_p.nlargest(2).index
+    if why == "palindromic":
+        qtl.loc[lead, ["effect_allele", "other_allele", "eaf"]] = "A", "T", 0.5
+    file, exclude = saved(qtl.drop(columns="snp"), tmp_path / "GENE1.tsv"), [qtl.snp[lead]] * (why != "palindromic")
+    scan(made, tmp_path / "out", file, made.outcomes[:1], exclude=exclude)
+    assert mr.open_results(tmp_path / "out").instruments().pos[0] == qtl.pos[second]
+
+
+def test_a_second_instrument_does_not_hide_a_gene_from_its_follow_up(made, tmp_path):
+    two = pd.read_csv(made.exposure, sep="\t").iloc[[0, 59]].drop(columns=["gene_id", "neg_log10_p"])
+    exposure, outcome = two.assign(beta=30 * two.se), two.assign(beta=two.se * [12, 9])
+    files = [
+        saved(table.assign(p=2 * stats.norm.sf(table.beta / table.se)), tmp_path / name)
+        for name, table in (("GENE1.tsv", exposure), ("y.tsv", outcome))
+    ]
+    table = scan(made, tmp_path / "out", files[0], files[1:], follow_up="coloc", r2=0.01)
+    assert (table.n_snps[0], table.pvalue[0] > 0.05, table.method.tolist()) == (2, True, ["ivw", "coloc"])
+
+
+def test_a_named_gene_column_keeps_its_tissues_apart(made, tmp_path):
+    qtl = pd.read_csv(made.exposure, sep="\t")[:120].rename(columns={"gene_id": "gene"})
+    file = saved(pd.concat([qtl.assign(tissue="liver"), qtl.assign(tissue="lung", beta=-qtl.beta)]), tmp_path / "q.tsv")
+    assert mr.read_gwas(file, columns={"trait": "gene"}).trait.nunique() == 4

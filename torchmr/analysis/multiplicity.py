@@ -1,6 +1,8 @@
 """Corrections for a whole scan's tests, and which pairs go on to the second tier."""
 
 import numpy as np
+import pandas as pd
+from scipy import special
 
 
 def adjusted(pvalues: np.ndarray, tests: float | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -14,3 +16,8 @@ def adjusted(pvalues: np.ndarray, tests: float | None = None) -> tuple[np.ndarra
 
 def passing(pvalues: np.ndarray, p: float | None, fdr: float | None) -> np.ndarray:
     return (pvalues <= (p or 1)) & (adjusted(pvalues)[0] <= (fdr or 1))
+
+
+def lenient_p(rows: pd.DataFrame) -> np.ndarray:
+    """For choosing the genes to colocalise. With two or three instruments, t can hide an overwhelming association."""
+    return np.fmin(rows["pvalue"].to_numpy(), 2 * special.ndtr(-(rows["estimate"] / rows["se"]).abs().to_numpy()))

@@ -75,6 +75,7 @@ RECORDED: Declared = {
     "shrinkage": Column("record"),
     "shrinkage_se": Column("record", fill=0.0),
     "eaf_panel": Column("annotation", fill=0.5),
+    "lead_kept": Column("annotation", fill=1.0),  # the share of a region's best z² that its variants in use reach
     "lead_r2": Column("annotation", fill=0.0),
     **dict.fromkeys(LDSC_COLUMNS, Column("annotation", fill=0.0, repeats=True)),
 }

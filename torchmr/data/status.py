@@ -38,6 +38,7 @@ class Status(IntEnum):
     NO_CREDIBLE_SET = 27
     LD_MISMATCH = 28
     UNSUPPORTED_SIGNAL = 29
+    LEAD_MISSING = 30
 
     @property
     def label(self) -> str:
@@ -68,7 +69,7 @@ _MEANINGS = {
     Status.DIVERGENT: "over 0.5% of the sampler's trajectories diverged, so the numbers may be biased",
     Status.TOO_FEW_VALID: "too few variants were judged valid, which includes being strong enough",
     Status.AMBIGUOUS: "another slope has about as many valid variants, or stronger ones; see the 'alternative' row",
-    Status.NO_SAMPLE_SIZE: "the method needs sample sizes, and some are missing",
+    Status.NO_SAMPLE_SIZE: "the method needs sample sizes, and some are missing; see --read STUDY.n=N",
     Status.TOO_FEW_PEOPLE: "there are no more people with complete data than instruments and covariates",
     Status.NO_TIPPING_POINT: "no value of the parameter brings the estimate to 0",
     Status.NOT_APPLICABLE: "the pair has no such term, and the table no such row",
@@ -84,4 +85,5 @@ _MEANINGS = {
     Status.NO_CREDIBLE_SET: "a trait has no signal that can be fine-mapped",
     Status.LD_MISMATCH: "the z-scores or sample sizes do not fit the LD; check the alleles and the panel's ancestry",
     Status.UNSUPPORTED_SIGNAL: "the panel is too small to tell this signal from an error in its LD",
+    Status.LEAD_MISSING: "a trait's strongest variant in the region could not be used, and the rest are far weaker",
 }

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchmr.inference.mixture import mixture_weights
 
 LEAST_EIGENVALUE, LEAST_MISFIT = 1e-8, 1e-8
+LARGE_MISFIT, FAIR_MISFIT, CLEAR_LOG_LR = 0.5, 0.25, 10.0
 POINTS, ZOOMS = 13, 6
 LEAST_LOG_LR, LEAST_Z = 2.0, 2.0
 NARROWEST, SPACING = 0.8, 1.05  # of the sds in the residuals' mixture
@@ -26,6 +27,7 @@ class Misfit(NamedTuple):
     residual: Tensor  # [trait, snp]: each z-score's, given all the others
     log_lr: Tensor  # for its sign being reversed; 0 for a trait in which none could be flagged
     flagged: Tensor
+    poor: Tensor  # [trait]: whether the misfit is large, and clearly above what a fair panel gives
 
 
 @torch.no_grad()
@@ -51,7 +53,10 @@ def misfit(z: Tensor, ld: Tensor, every_ratio: bool = False) -> Misfit:
     )
     for trait in (possible.any(1) | every_ratio).nonzero()[:, 0].tolist():
         log_lr[trait] = _log_ratios(residual[trait], turned[trait])
-    return Misfit(s[:, 0], residual, log_lr, (log_lr > LEAST_LOG_LR) & (z.abs() > LEAST_Z))
+    spreads = torch.stack([torch.lerp(values, torch.ones_like(values), FAIR_MISFIT).expand_as(z), 1 / inverse])
+    fair, found = (spreads.log() + scores.square() / spreads).sum(2) / 2
+    poor = (s[:, 0] > LARGE_MISFIT) & (fair - found > CLEAR_LOG_LR)
+    return Misfit(s[:, 0], residual, log_lr, (log_lr > LEAST_LOG_LR) & (z.abs() > LEAST_Z), poor)
 
 
 def _log_ratios(residual: Tensor, turned: Tensor) -> Tensor:

@@ -113,11 +113,13 @@ def checked(region: Region, suspects: Callable[[Region], Tensor] | None = None) 
             & ld.abs().le(1 + ROUNDING).all()
         )
         s, worst = ld.new_full((2, count), math.nan), torch.full_like(region.rows, -1)
+        poor = torch.zeros_like(status)
         if sound and len(chosen):
             first, sets = distinct_rows(z := part.z())
             found = misfit(z[first].detach(), ld)
             ratios = (found.log_lr * found.flagged)[sets].view(2, count, -1).amax(0).max(1)
             s, worst = found.s[sets].view(2, count), ratios.indices.masked_fill(ratios.values == 0, -1)
+            poor = found.poor[sets].view(2, count).any(0).to(torch.int8)
         elif not sound:
             status = flag(Status.SINGULAR_LD, status == 0, status)
         if len(lost) == MOST_REVERSED:
@@ -131,7 +133,7 @@ def checked(region: Region, suspects: Callable[[Region], Tensor] | None = None) 
             slot = region.block["slot"][own.rows, lost[0]] if lost else torch.full_like(own.rows, -1)
             columns = {f"misfit_{side}": values[worst < 0] for side, values in zip(SIDES, s, strict=True)}
             columns |= {"n_reversed": torch.full_like(own.rows, len(lost)), "reversed_snp": slot}
-            yield Checked(own, columns | {"status": status[worst < 0]})
+            yield Checked(own, columns | {"status": status[worst < 0], "poor": poor[worst < 0]})
 
 
 def gathered(block: Block, parts: list[tuple[Tensor, Columns]], blank: Columns) -> Columns:

@@ -15,7 +15,7 @@ from torchmr.gwas.context import Context, Stack, describe, describe_failure, sta
 from torchmr.gwas.harmonise import Partners, Reasons
 from torchmr.gwas.ld_scores import scores_of
 from torchmr.gwas.lookup import IndexedGwas, refuse
-from torchmr.gwas.narrowing import allowed, placed, spans_of
+from torchmr.gwas.narrowing import allowed, orientable, placed, spans_of
 from torchmr.gwas.reading import Member, Reader, Record, new_record
 from torchmr.gwas.reference import find_proxies, signed_ld
 from torchmr.gwas.regions import from_panel
@@ -169,7 +169,10 @@ class _Chooser:
             if each["region"] or panel is None or not members:
                 columns.append([None] * len(members))
             else:
-                columns.append(clump_each(tables, studies, each["p"], each["eta"], panel, self.settings))
+                own = tables
+                if self.settings.genes and each["eta"] is None:
+                    own = [orientable(table, each["p"], self.settings.palindromes) for table in tables]
+                columns.append(clump_each(own, studies, each["p"], each["eta"], panel, self.settings))
         return [list(own) for own in zip(*columns, strict=True)]
 
     def _own_problems(self, members: list[tuple[Member, list[Selected | None]]]) -> list[Problem]:

@@ -48,7 +48,7 @@ class Context:
 
     @cached_property
     def excluded(self) -> Excluded:
-        return Excluded(self.settings.exclude)
+        return Excluded(self.settings.exclude, self.panel)
 
     def guard(self, records: list[Record]) -> AbstractContextManager[None]:
         return nullcontext() if self.present is None else recording(records, self.present)

@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 
 from torchmr.data.table import TableError
+from torchmr.gwas.panel import Panel
+from torchmr.gwas.variants import completed
 from torchmr.io import table_file
 from torchmr.io.studies import File, absolute, parse_region
 
@@ -32,7 +34,7 @@ def exclusions(given: File | Sequence[File]) -> list[str]:
 
 
 class Excluded:
-    def __init__(self, recorded: Sequence[str]) -> None:
+    def __init__(self, recorded: Sequence[str], panel: Panel | None = None) -> None:
         names = [name for each in recorded for name in (_listed(Path(each)) if os.path.isabs(each) else [each])]
         self.regions = [window for name in names if REGION.fullmatch(name) and (window := parse_region(name))]
         # A variant that is named by its position is excluded under any id.
@@ -40,6 +42,10 @@ class Excluded:
         windows = filter(None, (parse_region(f"{chrom}:{pos}-{pos}") for chrom, pos in places))
         self.places = {f"{chrom}:{pos}" for chrom, pos, _ in windows}
         self.ids = pd.Index([name.lower() for name in names if name[:2].lower() == "rs"], dtype="string")
+        self.from_panel: set[str] | None = None  # where those rsIDs are, for a file that names variants otherwise
+        if panel is not None and len(self.ids):
+            rows = panel.locate(completed(pd.DataFrame({"snp": self.ids}), "", ()), strict=False)
+            self.from_panel = set(_places(panel.variants(rows[rows >= 0])))
 
     def covers(self, variants: pd.DataFrame) -> np.ndarray:
         found = np.zeros(len(variants), dtype=bool)
@@ -48,10 +54,19 @@ class Excluded:
         for chrom, start, end in self.regions:
             found |= ((variants["chrom"] == chrom) & variants["pos"].between(start, end)).to_numpy(bool, na_value=False)
         if self.places:
-            found |= (variants["chrom"] + ":" + variants["pos"].astype("string")).isin(self.places).to_numpy(bool)
+            found |= _places(variants).isin(self.places).to_numpy(bool)
         if len(self.ids):
             found |= variants["snp"].isin(self.ids).to_numpy(bool)
+            unnamed = ~variants["snp"].str.startswith("rs", na=False).to_numpy(bool)
+            if self.from_panel is None and len(variants) and unnamed.all():
+                raise ValueError("The file has no rsIDs to exclude. Give their positions, or a panel (--ld).")
+            if self.from_panel and unnamed.any():
+                found |= unnamed & _places(variants).isin(self.from_panel).to_numpy(bool)
         return found
+
+
+def _places(variants: pd.DataFrame) -> pd.Series:
+    return variants["chrom"].astype("string") + ":" + variants["pos"].astype("string")
 
 
 def _listed(path: Path) -> list[str]:
@@ -59,7 +74,7 @@ def _listed(path: Path) -> list[str]:
     names = []
     with table_file.explained(path):
         for number, line in enumerate(table_file.lines(path), start=1):
-            cells = line.replace('"', " ").replace(";", " ").split()
+            cells = [cell.strip(",") for cell in line.replace('"', " ").replace(";", " ").split() if cell.strip(",")]
             if not cells or cells[0].startswith("#") or cells[0].lower() in (*HEADINGS, "track", "browser"):
                 continue
             if ".bed" in path.name.lower() and len(cells) >= 3 and cells[1].isdigit():

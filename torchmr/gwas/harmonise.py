@@ -189,6 +189,7 @@ class Harmoniser:
                 marked = table["dropped"].eq(reason).to_numpy(bool, na_value=False)
                 reasons.mark(unusable & np.append(marked, False)[rows[study_name]], f"{study_name}: {reason}")
             reasons.mark(unusable, f"{study_name}: no effect, or no positive standard error")
+        reasons.mark(self._copies(reasons.codes < 0), COPY)
         kept = reasons.codes < 0
         for twins, text in zip(
             self._twins, ("several records of the variant match", "another variant has the same position"), strict=True
@@ -214,6 +215,14 @@ class Harmoniser:
             own = np.where(keys == MISSING, len(ours) + np.arange(len(ours)), pd.factorize(keys)[0])
             codes.append(pd.factorize(own * len(ours.sizes) + ours.group)[0])
         return codes
+
+    def _copies(self, kept: np.ndarray) -> np.ndarray:
+        """The kept rows that repeat an earlier one under another id, as the eQTL Catalogue's do."""
+        place, copies = self._twins[1], np.zeros(len(kept), dtype=bool)
+        if len(rows := np.flatnonzero(kept & (np.bincount(place, kept)[place] > 1))):
+            same = self.ours.table[["effect_allele", "other_allele", "beta", "se"]].take(rows)
+            copies[rows] = same.assign(place=place[rows]).duplicated()
+        return copies
 
     def _matches(self, first: Records, second: Records, names: str) -> Matches:
         inverted = frequencies_inverted(first, second, self.ours.group)

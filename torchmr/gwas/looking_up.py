@@ -13,6 +13,7 @@ from torchmr.gwas.lookup import IndexedGwas
 from torchmr.gwas.overlap import Overlaps
 from torchmr.gwas.reading import Member, Reader, Record, new_record
 from torchmr.gwas.reference import StandIns
+from torchmr.gwas.regions import LEAD_P, Leads
 from torchmr.gwas.variants import completed
 from torchmr.io.grid import PROXY, Entry
 from torchmr.io.gwas.values import COLUMNS
@@ -51,20 +52,23 @@ class Finder:
         first = next(iter(chosen.values()))
         name, *later = first.about["entries"][0]["studies"]
         self.harmoniser = Harmoniser(table, name, settings.palindromes)
-        spans = first.about["entries"][0].get("companions", [])
-        found = [completed(first.extras["companions"][slice(*span)], "", ()) for span in spans]
+        runs = first.about["entries"][0].get("companions", [])
+        found = [completed(first.extras["companions"][slice(*run)], "", ()) for run in runs]
         self.companions = dict(zip(later, found or [table[:0]] * len(later), strict=True))
 
         proxies = [piece.extras["proxies"] for piece in chosen.values() if "proxies" in piece.extras]
         self.stand_ins = None
+        whole = np.array([each["region"] for each in settings.sets])[self.group % len(settings.sets)]
+        self.leads = Leads(table, self.group, whole) if whole.any() and not settings.grouped else None
         if proxies and context.panel is not None:
             self.stand_ins = StandIns(pd.concat(proxies, ignore_index=True), context.panel, settings.palindromes)
             # A region has no proxies, even for a variant that is another set's instrument.
-            self.replaceable = ~np.array([each["region"] for each in settings.sets])[self.group % len(settings.sets)]
+            self.replaceable = ~whole
         self.overlaps, self.first_exposures = self._overlaps(chosen)
         self.probe = self._probe()
         listed = [table, *proxies, *context.sampled, None if self.probe is None else self.probe.table]
-        self.wanted = Wanted.rows_of(listed, first=0 if self.probe is None else FIRST_ROWS)
+        strong = None if self.leads is None else LEAD_P
+        self.wanted = Wanted.rows_of(listed, strong, first=0 if self.probe is None else FIRST_ROWS)
 
     def _overlaps(self, chosen: Mapping[str, Piece]) -> tuple[Overlaps | None, dict[str, int]]:
         """Also where each piece's exposures start among them."""
@@ -165,6 +169,12 @@ class Finder:
         names = [member.name for member in members] if self.context.settings.grouped else ["outcome"]
         aligned = self._align(members, names)
         matches: dict[str, Any] = {"dropped": aligned.dropped}
+        if self.leads is not None:
+            own = len(members[0].gwas)  # any stand-ins come after these
+            rows = aligned.rows[names[0]]
+            matches["lead_kept"] = self.leads.kept(
+                members[0].gwas, np.where(rows < own, rows, -1), aligned.dropped.codes < 0
+            )
         for place, member in enumerate(members if self.apart else ()):
             matches[f"dropped_{place}"] = self._align([member], [member.name]).dropped
         for place, (name, gwas) in enumerate(aligned.studies.items()):

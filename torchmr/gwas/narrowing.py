@@ -8,6 +8,7 @@ from dataclasses import replace
 import pandas as pd
 
 from torchmr import defaults
+from torchmr.gwas.alleles import Policy, Records, match
 from torchmr.gwas.cis import Window
 from torchmr.gwas.context import Context
 from torchmr.gwas.reading import Member, Reader
@@ -65,3 +66,11 @@ def allowed(member: Member, context: Context, region: str | None = None) -> Memb
         return member._replace(candidates=rows)
     excluded = context.excluded.covers(rows)
     return member._replace(candidates=rows[~excluded], excluded=int(excluded.sum()))
+
+
+def orientable(candidates: pd.DataFrame, p: float, policy: Policy) -> pd.DataFrame:
+    """A gene's strong variants without those that no outcome could be aligned to, so that the next best one leads."""
+    strong = candidates[candidates["neg_log10_p"].to_numpy() >= -math.log10(p)]
+    records = Records.of(strong)
+    usable = match(records, records, policy).sign != 0
+    return strong[usable] if usable.any() else strong

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from torchmr.gwas.panel import Panel
+from torchmr.gwas.panel import CHECKED, Panel
 from torchmr.gwas.variants import completed
 from torchmr.io.checksums import checksum
 from torchmr.io.gwas.read import has_traits, read_rows
@@ -65,6 +65,8 @@ class Reader:
         gwas = read_rows(replace(study, trait=trait), wanted, None, self.cache, self.side)
         found = {str(key): value for key, value in gwas.attrs.items()}
         gwas.attrs = {}
+        if study.chain and self.panel is not None:
+            _check_lifted(gwas, self.panel, study)
         if "z" in gwas:
             gwas = _with_effects(gwas, self.panel, study.file)
         found["sha256"] = found.get("sha256") or checksum(path)
@@ -102,6 +104,19 @@ class Reader:
             own.attrs = {"source": name or study.file}
             members.append(Member(name, own, study, scale, [found["sha256"], trait, found["columns"].get("beta")]))
         return members
+
+
+def _check_lifted(gwas: pd.DataFrame, panel: Panel, study: Study) -> None:
+    """Its rsIDs would still find their variants after the wrong chain, but every region would be another."""
+    named = gwas[gwas["snp"].str.startswith("rs", na=False) & gwas["pos"].notna()]
+    named = completed(named[:: 1 + len(named) // CHECKED].drop(columns="trait", errors="ignore"), study.file, ())
+    rows = panel.locate(named, strict=False)
+    moved = (named["pos"].to_numpy(float) != panel.pos[rows])[rows >= 0]
+    if len(moved) and moved.mean() > 0.5:
+        raise ValueError(
+            f"After lifting, the variants of {study.file} are not at their places in the panel. Its chain, "
+            f"{Path(study.chain or '').name}, must lead from the study's genome build to the panel's."
+        )
 
 
 def _with_effects(gwas: pd.DataFrame, panel: Panel | None, file: str) -> pd.DataFrame:

@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from torchmr.data.table import Table, TableError
+from torchmr.data.vocabulary import plain
 from torchmr.io import table_file
 from torchmr.io.checksums import file_state
 from torchmr.io.gwas.values import chromosomes
@@ -56,15 +57,21 @@ def _from_qtl_file(path: Path, state: object) -> pd.DataFrame | None:
     with table_file.explained(path):
         header = table_file.find_header(path, {*OWN_COLUMNS, *sum(SPELLINGS.values(), ())})
         names = table_file.row_names(path, header)
-        taken = [name for name in names if name.lower() in OWN_COLUMNS]
-        if not {"gene", "genechr", "genepos"} <= {name.lower() for name in taken}:
+        taken = [name for name in names if _squeezed(name) in OWN_COLUMNS]
+        if not {"gene", "genechr", "genepos"} <= set(map(_squeezed, taken)):
             return None
         parts = [
             table_file.parse_rows(path, header, names, chunk, taken=taken).group_by(taken).aggregate([]).to_pandas()
             for chunk in table_file.chunks(path, header.line, table_file.CHUNK)
         ]
-    genes = pd.concat(parts).drop_duplicates(ignore_index=True).rename(columns=lambda name: OWN_COLUMNS[name.lower()])
+    genes = (
+        pd.concat(parts).drop_duplicates(ignore_index=True).rename(columns=lambda name: OWN_COLUMNS[_squeezed(name)])
+    )
     return genes.assign(end=genes["start"])
+
+
+def _squeezed(name: str) -> str:
+    return plain(name).replace("_", "")
 
 
 def _headless(path: Path, kind: str) -> Table:

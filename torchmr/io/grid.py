@@ -235,6 +235,12 @@ class Grid:
         found = {name: self.variants[name].to_numpy(float)[rows] for name in RECORDED if name in self.variants}
         return {name: values for name, values in found.items() if not np.isnan(values).all()}
 
+    def recorded_in_look_up(self, segment: Segment) -> dict[str, np.ndarray]:
+        """For a region's rows, how much of its traits' strongest signals the pair's variants keep."""
+        matches = self.table("matches", segment.piece)
+        values = matches["lead_kept"].to_numpy()[segment.matches] if "lead_kept" in matches else np.empty(0)
+        return {} if np.isnan(values).all() else {"lead_kept": values.astype(float)}
+
     def dropped(self, segment: Segment) -> pd.Categorical:
         reasons: Any = self.table("matches", segment.piece)["dropped"].array
         return reasons.take(segment.matches)
@@ -283,6 +289,7 @@ class Grid:
                 name, scales[study + 1]
             )
         columns |= self.recorded(ranges(starts, sizes))
+        columns |= {name: spread(values) for name, values in self.recorded_in_look_up(segment).items()}
         columns |= {name: values.repeat(sizes) for name, values in self.overlap(pairs, segment).items()}
         earlier, matches = pd.Series(pd.array(rows["dropped"].array, "str")), self.table("matches", segment.piece)
         reasons = {"dropped": "dropped"} | {f"dropped_{name}": f"dropped_{study}" for study, name in enumerate(others)}

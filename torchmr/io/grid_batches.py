@@ -56,8 +56,11 @@ class GridBatches:
             for number, study in enumerate(self.studies[1:]):
                 for name, values in grid.looked_up(segment, number, NUMBERS).items():
                     numbers[f"{name}_{study}"][rows] = values
-            for name, values in grid.overlap(pairs[places], segment).items():
-                numbers.setdefault(canonical(name), np.full(len(used), np.nan))[rows] = values.repeat(sizes[own])
+            overlap = {name: values.repeat(sizes[own]) for name, values in grid.overlap(pairs[places], segment).items()}
+            for name, values in (overlap | grid.recorded_in_look_up(segment)).items():
+                if canonical(name) not in numbers:
+                    numbers[canonical(name)] = np.full(len(used), np.nan)
+                numbers[canonical(name)][rows] = values
 
         self.used[variant_set], chosen = used, grid.kept[ranges(starts, sizes)[used]]
         numbers = {name: values[used] for name, values in numbers.items()}

@@ -38,7 +38,7 @@ def read_ld_scores(source: File) -> pd.DataFrame:
         except (FileNotFoundError, ValueError):
             raise TableError(f"{file} needs {counts.name} beside it, with the one number of its variants.") from None
     scores = pd.concat(parts).astype({"pos": "int64"})
-    if 2 * scores["snp"].duplicated().sum() >= max(len(scores), 1):
+    if 2 * scores["snp"].duplicated().sum() >= len(scores):
         raise TableError(f"{source} holds no LD scores, or several sets of them. Give the prefix of one.")
     scores = scores.drop_duplicates("snp", keep=False)
     scores = scores.sort_values(["chrom", "pos"], key=lambda own: pd.to_numeric(own, "coerce"), ignore_index=True)

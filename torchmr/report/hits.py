@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from torchmr.analysis.multiplicity import lenient_p, passing
 from torchmr.data.result import leading
 from torchmr.data.summary import NO_VALUE, number, probability
 from torchmr.report.pair import method_classes
@@ -20,11 +22,21 @@ GROUPS = {
 BESIDE = {"pp_h4": "pp_h4", "pp_h3": "pp_h3", "heidi_pvalue": "HEIDI p"}
 
 
+def marked(table: pd.DataFrame, genes: bool) -> np.ndarray:
+    """The rows that make their pair a hit. They are judged among all of a scan's pairs."""
+    found = np.zeros(len(table), dtype=bool)
+    if "verdict" in table:
+        first = np.flatnonzero(leading(table, table["pair"]) & table["pvalue"].notna())
+        rows = table.take(first)
+        found[first] = passing(lenient_p(rows) if genes else rows["pvalue"].to_numpy(), None, FDR)
+    return found
+
+
 def groups(table: pd.DataFrame) -> list[dict[str, Any]]:
     judging = [label for label, method in method_classes(table).items() if method.shows.verdict]
     if not judging or "verdict" not in table or "pvalue_bh" not in table:
         return []
-    hits = table[leading(table, table["pair"]) & (table["pvalue_bh"] <= FDR)].drop_duplicates("pair")
+    hits = table[table["hit"]].drop_duplicates("pair")
     judged = table[table["method"].isin(judging)]
     answers = judged[judged["status"] == "ok"].sort_values("pp_h4", ascending=False, kind="stable")
     answers = answers.drop_duplicates("pair").set_index("pair").reindex(columns=["verdict", *BESIDE])

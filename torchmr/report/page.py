@@ -19,7 +19,7 @@ from torchmr.io.notes import caution
 from torchmr.io.tables import as_table
 from torchmr.methods.registry import METHODS
 from torchmr.plot.view import View, rows_of
-from torchmr.report import pair, scan
+from torchmr.report import hits, pair, scan
 
 CHOSEN_BY = ("p", "r2", "kb", "region", "missing", "palindromes", "proxy_r2", "background")
 DETAILED = 3  # of a scan's pairs
@@ -49,6 +49,7 @@ def write_report(
     table, pairs = rows_of(results if isinstance(results, ResultsFolder) else _bare(results))
     tested = len(np.unique(pairs[table["pvalue"].notna()]))
     table = table.assign(pair=pairs, odds=_has_odds(table, pairs, log_odds))
+    table["hit"] = hits.marked(table, folder is not None and bool(folder.preparation.get("genes")))
     for side, name in {"exposure": exposure, "outcome": outcome}.items():
         table = table if name is None else table[table["pair"].isin(table["pair"][table[side] == name])]
         if table.empty:

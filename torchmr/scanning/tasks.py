@@ -15,7 +15,7 @@ import torch
 from torchmr import defaults
 from torchmr.analysis.diagnostics import overview
 from torchmr.analysis.fitting import fit_each
-from torchmr.analysis.multiplicity import passing
+from torchmr.analysis.multiplicity import lenient_p, passing
 from torchmr.data.pairs import Pairs
 from torchmr.data.result import Result, leading, on_outcome, table_and_pairs
 from torchmr.engine.driver import make_plan
@@ -116,7 +116,9 @@ class Scan:
         """The pairs whose main term under their first method passes, and how many had a test."""
         parts = []
         for file in self.outputs(FIT):
-            table = read_parquet(file, ["pair", "method", "term", "outcome", "pvalue"]).to_pandas()
+            table = read_parquet(file, ["pair", "method", "term", "outcome", "estimate", "se", "pvalue"]).to_pandas()
+            if self.analysis.source.get("genes"):
+                table["pvalue"] = lenient_p(table)
             main = on_outcome(table, table["pair"])
             parts.append(table.loc[main & leading(table, table["pair"]), ["pair", "pvalue"]].dropna())
         tests = pd.concat(parts)

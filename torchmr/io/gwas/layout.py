@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from torchmr.data.table import TableError
-from torchmr.data.vocabulary import is_unknown, names_genes, names_traits, plain
+from torchmr.data.vocabulary import is_unknown, names_context, names_genes, names_traits, plain
 from torchmr.io.gwas.formats import FORMATS, HARMONISED, PLAIN, ROLES, TWO_SAMPLE, USUAL, VCF, VCF_FIELDS, Format
 
 KNOWN = {name for names in USUAL.values() for name in names.split()} | {"a1", "a2", "ref", "alt", "allele1", "allele2"}
@@ -111,6 +111,8 @@ def detect(
             doubtful = [*filter(names_genes, unused), *(filter(is_unknown, unused) if found is PLAIN else ())]
         if "trait" not in columns and certain:
             columns["trait"] = certain.pop(0)
+    elif "trait" in columns and found is not VCF:  # a gene's tissues stay apart, however its column was found
+        certain = [name for name in names if names_context(name) and name not in columns.values()]
 
     counts = [float(n) for name in names for n in re.findall(r"(?i)^FRQ_[AU]_(\d+)$", name)]
     scale = "log_odds" if found.name == "SAIGE" and "n_case" in columns else found.scale

@@ -16,7 +16,7 @@ from torchmr.engine.regions import Checked, Region, checked, gathered, regions
 from torchmr.engine.terms import Columns, screen_exposure
 
 SIZES = ("n_exposure", "n_outcome")
-WITH_LD = Needs(region=True, ld="shared", optional_columns=(*SIZES, "pos"))
+WITH_LD = Needs(region=True, ld="shared", optional_columns=(*SIZES, "pos", "lead_kept"))
 PICTURES = (
     Picture(
         "region", "Both traits' associations along the region, coloured by LD with the exposure's lead if it is known."
@@ -24,7 +24,6 @@ PICTURES = (
     Picture("trait_against_trait", "With one shared causal variant, the same variants lead for both traits."),
 )
 STANDARD = ("estimate", "se", "ci_low", "ci_high", "pvalue", "neg_log10_p")
-LARGE_MISFIT = 0.5
 
 
 class Regional(Method):
@@ -57,10 +56,9 @@ class Regional(Method):
         kinds = dict.fromkeys(self.numbers, number) | dict.fromkeys(self.places, place) | {"status": code}
         columns = gathered(block, own, {name: empty.new_empty(0, *shape) for name, empty in kinds.items()})
         blank = {"misfit_exposure": number, "misfit_outcome": number, "n_reversed": place, "reversed_snp": place}
-        found = gathered(block, checks, blank | {"status": code})
+        found = gathered(block, checks, blank | {"status": code, "poor": code})
         refused = found.pop("status").view(-1, *[1] * len(shape))
-        # No single reversed sign explains such a misfit, or it would have been taken out.
-        poor = (found["misfit_exposure"] > LARGE_MISFIT).view_as(refused) & (block["n_snps"] >= 20).view_as(refused)
+        poor = (found.pop("poor") > 0).view_as(refused)
         columns["status"] = flag(Status.LD_MISMATCH, poor, torch.where(refused != 0, refused, columns["status"]))
         return columns, found
 

@@ -26,6 +26,7 @@ ANSWERS = HYPOTHESES[::-1]
 VERDICTS = ("colocalised", "distinct", "undecided")
 SURE, STRICT_P12 = 0.8, 1e-6
 QUANTITATIVE_SD, LOG_ODDS_SD = 0.15, 0.2
+LEAST_KEPT = 0.8  # of the best z², as a proxy of that r² would have
 ABSENT = -1e300  # the log Bayes factor of padding
 
 
@@ -45,10 +46,17 @@ def posterior(a: Tensor, b: Tensor, variants: Tensor, priors: tuple[float, float
     return columns
 
 
-def verdict(columns: Columns) -> Tensor:
+def verdict(columns: Columns, doubted: Tensor) -> Tensor:
     """One signal; two; or too little evidence for either."""
     codes = torch.where(columns["pp_h4"] > SURE, 0, torch.where(columns["pp_h3"] > 0.5, 1, 2))
-    return codes.masked_fill(columns["pp_h4"].isnan(), -1)
+    return codes.masked_fill(doubted, 2).masked_fill(columns["pp_h4"].isnan(), -1)
+
+
+def lead_missing(block: Block) -> Tensor:
+    """Without a trait's own signal, its weaker neighbours can seem to be shared with the other trait."""
+    if "lead_kept" not in block:
+        return torch.zeros_like(block["n_snps"], dtype=torch.bool)
+    return ((block["lead_kept"] < LEAST_KEPT) & block.used()).any(-1)
 
 
 def checked_priors(p1: float, p2: float, p12: float) -> tuple[float, float, float]:
@@ -77,7 +85,7 @@ class Coloc(Method):
         "Giambartolomei, Vukcevic, Schadt, Franke, Hingorani, Wallace and Plagnol (2014). Bayesian test for "
         "colocalisation between pairs of genetic association studies using summary statistics. PLoS Genetics."
     )
-    needs = Needs(region=True, optional_columns=(*SIZES, "eaf_exposure", "eaf_outcome", "eaf_panel"))
+    needs = Needs(region=True, optional_columns=(*SIZES, "eaf_exposure", "eaf_outcome", "eaf_panel", "lead_kept"))
     shows = Shows(ANSWERS, {"verdict": VERDICTS}, pictures=PICTURES, variants=("shared_snp",), verdict="verdict")
     runs = Runs(closed_form=True)
 
@@ -144,7 +152,8 @@ class Coloc(Method):
         else:
             columns |= {"shared_snp": n - 1, "shared_snp_prob": columns["pp_h4"] * math.nan}
         unknown = (job.shared["exposure"] < 0) | (job.shared["outcome"] < 0)
-        row = blank(columns | {"verdict": verdict(columns)}, failed)
+        row = blank(columns | {"verdict": verdict(columns, lost := lead_missing(block))}, failed)
+        status = flag(Status.LEAD_MISSING, lost, status)
         return Fit({"coloc": row | {"status": flag(Status.UNKNOWN_SCALE, unknown[block.index], status)}})
 
     def _sd(self, block: Block, side: str, used: Tensor, variance: Tensor) -> Tensor:

@@ -18,7 +18,15 @@ from torchmr.engine.fitter import Fit, Job
 from torchmr.engine.regions import Region
 from torchmr.engine.terms import Columns
 from torchmr.methods.regional.base import PICTURES, Regional, describe_check
-from torchmr.methods.regional.coloc import ANSWERS, HYPOTHESES, VERDICTS, checked_priors, posterior, verdict
+from torchmr.methods.regional.coloc import (
+    ANSWERS,
+    HYPOTHESES,
+    VERDICTS,
+    checked_priors,
+    lead_missing,
+    posterior,
+    verdict,
+)
 from torchmr.methods.regional.susie import Mapped
 
 LEADS = ("lead_exposure", "lead_outcome")
@@ -115,7 +123,9 @@ class ColocSuSiE(Regional):
 
     def fit_block(self, block: Block, job: Job) -> Fit:
         columns, check = self.rows(block, job, (len(self._terms),))
-        apart = {name: values.unbind(1) for name, values in (columns | {"verdict": verdict(columns)}).items()}
+        lost = lead_missing(block)[:, None]
+        columns |= {"verdict": verdict(columns, lost), "status": flag(Status.LEAD_MISSING, lost, columns["status"])}
+        apart = {name: values.unbind(1) for name, values in columns.items()}
         terms = {term: {name: own[place] for name, own in apart.items()} for place, term in enumerate(self._terms)}
         terms[self._terms[0]] |= check
         return Fit(terms, left_out=check["n_reversed"])
