@@ -8,6 +8,16 @@ from helpers import EFFECTS, random_effects
 import torchmr as mr
 
 
+def answer(result):
+    """The estimate, or what a method gives in its place."""
+    return getattr(result, result.shows.answer)
+
+
+def error(result):
+    """The scale on which two answers are compared, which is 1 for a probability."""
+    return result.se if result.shows.answer == "estimate" else torch.ones_like(answer(result))
+
+
 class PairsKind:
     """Makes and alters one kind of data. Columns are dicts of [pair, snp, ...] tensors."""
 

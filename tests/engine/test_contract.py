@@ -8,7 +8,7 @@ import sys
 import pandas as pd
 import pytest
 import torch
-from contract_cases import CASES
+from contract_cases import CASES, answer, error
 from helpers import close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -68,16 +68,6 @@ def agree(actual, wanted, rows=slice(None), rtol=1e-7):
         for column, values in columns.items():
             scale = values.detach().double().nan_to_num(0, 0, 0).abs().max().item() if "pvalue" not in column else 0
             close(actual.terms[term][column][rows], values, rtol=rtol * (1 if scale else 1e3), atol=rtol * scale)
-
-
-def answer(result):
-    """The estimate, or what a method gives in its place."""
-    return getattr(result, result.shows.answer)
-
-
-def error(result):
-    """The scale on which two answers are compared, which is 1 for a probability."""
-    return result.se if result.shows.answer == "estimate" else torch.ones_like(answer(result))
 
 
 def per_snp(flags, like):

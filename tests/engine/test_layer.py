@@ -8,7 +8,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from contract_cases import CASES
+from contract_cases import CASES, answer, error
 from helpers import close, effects, random_effects
 from torch import nn
 from torch.utils.data import DataLoader
@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 import torchmr as mr
 
 POINTS = {name: case for name, case in CASES.items() if not case.monte_carlo and not case.averaged}
+UNWEIGHTED = ("simple_mode", "smr")  # whose estimates by definition take no weights
 CLOSED = ["ivw", "egger", "divw"]
 LIKELIHOODS = ["ivw", "pcmr", "lova", "int2mr-laplace", "flowmr-laplace"]
 
@@ -33,7 +34,7 @@ class Network(nn.Module):
         nn.init.constant_(self.score.bias, 0.2)
 
     def forward(self, data, annotations):
-        return self.method(data, weights=self.score(annotations)[..., 0].exp()).estimate
+        return answer(self.method(data, weights=self.score(annotations)[..., 0].exp()))
 
 
 def annotations(*shape):
@@ -56,9 +57,9 @@ def test_a_network_survives_saving_moving_and_autocast(name, device):
     plain = method(data)
     with torch.autocast(device.type, torch.bfloat16):
         cast, estimate = method(data), network(data, features)
-    close(cast.estimate, plain.estimate)
-    close(cast.se, plain.se)
-    if name == "simple_mode":  # which by definition has no weights
+    close(answer(cast), answer(plain))
+    close(error(cast), error(plain))
+    if name in UNWEIGHTED:
         return
     estimate.sum().backward()
     assert network.score.weight.grad.isfinite().all()
@@ -89,7 +90,7 @@ def test_degenerate_pairs_put_no_nan_into_a_shared_parameter(name):
     # Even a loss that leaves the missing estimates in.
     network(data, annotations(7, 30)).square().sum().backward()
     assert scale.grad.isfinite()
-    assert name == "simple_mode" or 0 < network.score.weight.grad.abs().sum() < math.inf
+    assert name in UNWEIGHTED or 0 < network.score.weight.grad.abs().sum() < math.inf
 
 
 @pytest.mark.parametrize("name", LIKELIHOODS)
@@ -121,12 +122,12 @@ def test_weights_are_those_of_weighted_least_squares():
             mr.IVW()(mr.Pairs(x, sx, y, sy), weights=wrong)
 
 
-@pytest.mark.parametrize("name", [name for name in POINTS if name != "simple_mode"])
+@pytest.mark.parametrize("name", [name for name in POINTS if name not in UNWEIGHTED])
 def test_gradcheck_in_the_weights(name):
     kind, method = point(name)
     data, weights = kind.build(kind.columns(1, 16, seed=1)), torch.linspace(0.7, 1.4, 16, dtype=torch.float64)
     assert torch.autograd.gradcheck(
-        lambda w: method(data, weights=w).estimate, weights.requires_grad_(), eps=1e-4, atol=1e-4, fast_mode=True
+        lambda w: answer(method(data, weights=w)), weights.requires_grad_(), eps=1e-4, atol=1e-4, fast_mode=True
     )
 
 
@@ -272,14 +273,14 @@ def test_a_second_derivative_is_right_or_refused(name):
 
     def estimate(weight):
         return (
-            method(data, weights=torch.cat([weight.expand(10), torch.ones(20)])).estimate.sum() + 0 * weight.sum() ** 2
+            answer(method(data, weights=torch.cat([weight.expand(10), torch.ones(20)]))).sum() + 0 * weight.sum() ** 2
         )
 
     one, slope = torch.ones(1, dtype=torch.float64), lambda at: torch.autograd.functional.jacobian(estimate, at)
     try:
         found = torch.autograd.functional.hessian(estimate, one)
-    except RuntimeError as error:
-        found = str(error)
+    except RuntimeError as refusal:
+        found = str(refusal)
     if isinstance(found, str):
         assert "first derivatives only" in found
     else:

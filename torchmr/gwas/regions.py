@@ -28,12 +28,13 @@ def from_panel(variants: pd.DataFrame, panel: Panel, palindromes: Policy) -> pd.
     for _, together in itertools.groupby(zip(ends, runs, strict=True), key=itemgetter(0)):
         regions = [own for _, own in together]
         read = np.unique(rows[np.concatenate(regions)])  # neighbouring genes share most of their variants
-        means, scaled = scaled_genotypes(panel.genotypes(read))
+        means, scaled = scaled_genotypes(panel.genotypes(read), np.float32)
         varies = np.einsum("ij,ij->i", scaled, scaled) > 0
         for own in regions:
             at = np.searchsorted(read, rows[own])
             lead = at[np.where(varies[at], z[own], -1).argmax()]
-            frequency[own], r2[own] = means[at] / 2, np.where(varies[at], (scaled[at] @ scaled[lead]) ** 2, np.nan)
+            r = (scaled[at.min() : at.max() + 1] @ scaled[lead])[at - at.min()]
+            frequency[own], r2[own] = means[at] / 2, np.where(varies[at], r**2, np.nan)
     distinct, places = np.unique(rows.clip(min=0), return_inverse=True)
     known = np.full(len(distinct), np.nan)
     known[places[present]] = frequency[present]
