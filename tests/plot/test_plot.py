@@ -15,6 +15,7 @@ NAMES = ["$\\broken{$", "long " * 60]
 
 @pytest.fixture(autouse=True)
 def closed():
+    pyplot.close("all")
     yield
     pyplot.close("all")
 

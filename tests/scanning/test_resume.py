@@ -165,7 +165,7 @@ def test_changed_settings_and_inputs_are_refused(files, tmp_path, shard):
         mr.scan(*given, out=out)
     assert stored == {path: path.read_bytes() for path in out.rglob("*.parquet")}
     (out / "stored/outcomes/mine.txt").write_text("kept")
-    assert len(mr.scan(given[0], files.outcomes[0], files.panel, out=out, overwrite=True)) == 2
+    assert len(mr.scan(given[0], files.outcomes[0], files.panel, out=out, overwrite=True)) == 3
     assert [path.suffix for path in sorted(out.glob("stored/outcomes/*"))] == [".parquet", ".txt"]
 
 

@@ -226,13 +226,25 @@ def test_every_method_scans_a_table_as_fit_does(name, tmp_path, monkeypatch):
     case = next(case for case in CASES.values() if case.method == name)
     model, data = mr.METHODS[name](**case.options), case.kind.build(case.kind.columns(5, 20))
     frame = data.to_frame().assign(exposure=lambda t: "x" + t.exposure.astype(str), outcome="y")
-    frame.loc[frame.exposure == "x2", frame.columns[-1]] = np.nan
+    frame.loc[frame.exposure == "x2", frame.filter(regex="^se_").columns[-1]] = np.nan
+    linked = {}
+    if model.needs.requires_ld:
+        names = [f"rs{place}" for place in range(20)]
+        frame["snp"], linked["ld_matrix"] = names * 5, tmp_path / "ld.csv"
+        ld = pd.DataFrame(case.kind.ld(torch.arange(1.0, 21).double()).numpy(), names, names)
+        ld.rename_axis("snp").to_csv(linked["ld_matrix"])
     shares = {"proportion": dict(zip(data.studies, (0, 0.8), strict=True))} if name == "int2mr" else {}
     monkeypatch.setattr(from_table, "PAIRS_PER_PART", 3)
     table = mr.scan(
-        instruments=frame.sample(frac=1, random_state=0), out=tmp_path, methods=model, task_size=2, **shares
+        instruments=frame.sample(frac=1, random_state=0),
+        out=tmp_path / "out",
+        methods=model,
+        task_size=2,
+        **shares,
+        **linked,
     )
-    wanted = mr.fit(type(data).from_frame(frame.sample(frac=1, random_state=0), **shares), model)
+    shuffled = type(data).from_frame(frame.sample(frac=1, random_state=0), **shares)
+    wanted = mr.fit(shuffled.with_ld(ld) if linked else shuffled, model)
     pd.testing.assert_frame_equal(table[wanted.columns], wanted, check_dtype=False, rtol=1e-6)
 
 

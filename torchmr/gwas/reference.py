@@ -54,7 +54,8 @@ def ld_matrix(
 
 def scaled_genotypes(counts: np.ndarray, dtype: type = float) -> tuple[np.ndarray, np.ndarray]:
     """Each variant's mean, and its counts centred and of length 1, or 0 if they do not vary. A missing call is 0."""
-    missing, centred = counts < 0, counts.clip(min=0).astype(dtype, order="C")
+    missing = counts < 0
+    centred: np.ndarray = counts.clip(min=0).astype(dtype, order="C")
     with np.errstate(invalid="ignore"):
         means = centred.sum(1) / (counts.shape[1] - np.count_nonzero(missing, axis=1))
     centred -= means[:, None].astype(dtype)

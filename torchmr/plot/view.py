@@ -171,9 +171,10 @@ def _matrix(data: Batch, pair: Pairs, place: int) -> np.ndarray | None:
         return None
     shared = data.sharing_ld().shared_ld
     assert shared is not None
-    listed = pair.block(())["mask"].flatten().nonzero()[:, 0].cpu()
-    rows = listed if shared.places is None else shared.places[place].cpu()[listed]
-    return shared.matrix(int(shared.owner[place])).detach().cpu()[rows][:, rows].numpy()
+    columns = pair.block(()).columns
+    rows = np.flatnonzero(columns["mask"].cpu()) if "mask" in columns else np.arange(pair.lengths["snp"])
+    rows = rows if shared.places is None else shared.places[place].cpu().numpy()[rows]
+    return shared.matrix(int(shared.owner[place])).detach().cpu().numpy()[np.ix_(rows, rows)]
 
 
 def _declares(shows: Shows, picture: Any) -> bool:
